@@ -1,0 +1,1 @@
+//! Sessions, communicators and tagged messages for parallel jobs.
