@@ -55,6 +55,7 @@ impl Wanted {
 }
 
 /// The file that holds the function at `address`.
+#[expect(clippy::not_unsafe_ptr_arg_deref, reason = "`dladdr` only compares the address")]
 pub fn file_of(address: *const c_void) -> Option<PathBuf> {
     // SAFETY: `dladdr` takes any address, and on success names a file with a C string.
     unsafe {

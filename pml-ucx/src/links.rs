@@ -1,0 +1,118 @@
+//! The endpoints to peers, and what this process must wait for before it may leave them.
+//!
+//! A process that connects says hello, and the other connects back. Otherwise UCX would answer a
+//! sender through a hidden endpoint, which can be neither flushed nor closed when the sender dies.
+
+use std::rc::Rc;
+
+use tagweave_common::{Fault, PeerId, PeerMap, SendOp, Sent};
+
+use crate::ucp::{Card, Endpoint, Errand, Failure, Note, Worker};
+
+#[derive(Default)]
+pub struct Links {
+    links: PeerMap<Link>,
+    /// [`Worker::receives`] at the last flush.
+    receives_flushed: u64,
+}
+
+struct Link {
+    flush: Option<Errand>,
+    endpoint: Endpoint,
+    /// Whether the peer's hello has come.
+    greeted: bool,
+    /// Whether anything was sent since the last flush began.
+    unflushed: bool,
+    broken: bool,
+}
+
+impl Links {
+    /// Connects to the owner of `card`, unless that has been done.
+    pub fn connect(&mut self, worker: &Rc<Worker>, card: &Card) -> Result<&Endpoint, Failure> {
+        self.link(worker, card, Endpoint::open).map(|link| &link.endpoint)
+    }
+
+    /// Answers a hello.
+    pub fn greet(&mut self, worker: &Rc<Worker>, card: &Card) {
+        // If the way back fails, the sender has left, or `add_peer` will say what is wrong.
+        if let Ok(link) = self.link(worker, card, Endpoint::open_quietly) {
+            link.greeted = true;
+        }
+    }
+
+    #[inline]
+    pub fn send(&mut self, send: &SendOp) -> Result<Sent, Fault> {
+        match self.links.get_mut(send.peer) {
+            Some(link) if !link.broken => {
+                link.unflushed = true;
+                link.endpoint.send(send)
+            }
+            _ => Err(Fault::PeerLost(send.peer)),
+        }
+    }
+
+    /// Stops sending to a peer. Returns whether there was a working link to it.
+    pub fn mark_broken(&mut self, peer: PeerId) -> bool {
+        self.links.get_mut(peer).is_some_and(|link| !std::mem::replace(&mut link.broken, true))
+    }
+
+    /// Closes the endpoint to a peer, which fails what UCX has under way with it.
+    pub fn close(&mut self, peer: PeerId) {
+        self.links.remove(peer);
+    }
+
+    /// Tells every peer that this process hears nothing more, and returns who they were.
+    pub fn bid_farewell(&mut self, me: PeerId) -> Vec<PeerId> {
+        let others = self.working().filter(|(peer, _)| *peer != me).map(|(peer, link)| {
+            link.endpoint.tell(Note::Farewell);
+            link.broken = true;
+            peer
+        });
+        others.collect()
+    }
+
+    /// The peers that could still lose something if this process exited now.
+    pub fn flush(&mut self, worker: &Worker) -> Vec<PeerId> {
+        // UCX does not say which receives it acknowledged, or to whom.
+        let received = std::mem::replace(&mut self.receives_flushed, worker.receives());
+        let may_owe = received != worker.receives();
+        let waiting = self.working().filter_map(|(peer, link)| {
+            link.unflushed |= may_owe && link.greeted;
+            (!link.is_flushed()).then_some(peer)
+        });
+        waiting.collect()
+    }
+
+    fn working(&mut self) -> impl Iterator<Item = (PeerId, &mut Link)> {
+        self.links.iter_mut().filter(|(_, link)| !link.broken)
+    }
+
+    fn link(
+        &mut self,
+        worker: &Rc<Worker>,
+        card: &Card,
+        open: fn(&Rc<Worker>, &Card) -> Result<Endpoint, Failure>,
+    ) -> Result<&mut Link, Failure> {
+        let peer = card.owner();
+        if self.links.get(peer).is_some() {
+            return Ok(self.links.get_mut(peer).expect("it was just seen"));
+        }
+        let endpoint = open(worker, card)?;
+        endpoint.tell(Note::Hello);
+        let link = Link { flush: None, endpoint, greeted: false, unflushed: false, broken: false };
+        Ok(self.links.get_or_insert_with(peer, || link))
+    }
+}
+
+impl Link {
+    fn is_flushed(&mut self) -> bool {
+        self.flush.take_if(|flush| flush.has_ended());
+        // UCX polls a transport only once a thread of its own has noticed the first message on
+        // it. Until the peer has answered, it could take our exit for the end of our messages.
+        if self.unflushed && self.greeted && self.flush.is_none() {
+            self.unflushed = false;
+            self.flush = Some(self.endpoint.flush()).filter(|flush| !flush.has_ended());
+        }
+        !self.unflushed && self.flush.is_none()
+    }
+}

@@ -1,0 +1,214 @@
+//! Tagged sends, receives and probes: the path of every message.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use tagweave_common::{
+    Completion, Fault, Found, Handle, LocalCid, Pattern, PeerId, Received, RecvBuffer, RecvOp,
+    SendMode, SendOp, Sent, Status, TagFilter, Token,
+};
+use tagweave_ucx_sys as sys;
+
+use super::datatype::Scattered;
+use super::endpoint::Endpoint;
+use super::library::Failure;
+use super::requests::{Message, Slot, Stage, Transfer, fault, on_received, on_sent, status_of};
+use super::worker::Worker;
+use crate::LAYOUT;
+
+impl Endpoint {
+    #[inline]
+    pub fn send(&self, send: &SendOp) -> Result<Sent, Fault> {
+        let worker = self.worker();
+        let slot = worker.requests.take();
+        let mut params = worker.params_for(slot);
+        params.cb.send = Some(on_sent);
+        let (data, count) = match send.buffer.as_slice() {
+            Some(bytes) => (bytes.as_ptr().cast(), bytes.len()),
+            None => {
+                (worker.scatter(slot, Scattered::Source(send.buffer), &mut params).cast_const(), 1)
+            }
+        };
+        let start = match send.mode {
+            SendMode::Standard => {
+                params.op_attr_mask |=
+                    if send.awaited { sys::UCP_OP_ATTR_FLAG_FAST_CMPL } else { 0 };
+                worker.ucp.ucp_tag_send_nbx
+            }
+            SendMode::Synchronous => worker.ucp.ucp_tag_send_sync_nbx,
+        };
+        // SAFETY: the buffer is lent, and the slot is taken, until the send completes.
+        let answer =
+            unsafe { start(self.handle, data, count, LAYOUT.encode(&send.envelope).0, &params) };
+        let started = Failure::check_started(answer);
+        if started == Ok(true) {
+            slot.stage.set(Stage::Sending);
+            slot.token.set(send.token);
+            slot.peer.set(Some(send.peer));
+            return Ok(Sent::Posted);
+        }
+        worker.requests.release(slot);
+        started.map(|_| Sent::Done).map_err(|failure| fault(failure, Some(send.peer)))
+    }
+}
+
+impl Worker {
+    #[inline]
+    pub fn receive(&self, receive: &RecvOp) -> Result<Received, Fault> {
+        let selector = LAYOUT.select(&receive.pattern);
+        self.start_receive(receive.buffer, receive.token, receive.peer, |data, count, params| {
+            let (bits, mask) = (selector.bits.0, selector.compare);
+            // SAFETY: `start_receive` passes a buffer and a slot that are ours until it ends.
+            unsafe { self.ucp.ucp_tag_recv_nbx(self.handle, data, count, bits, mask, params) }
+        })
+    }
+
+    pub fn probe(&self, pattern: &Pattern) -> Option<Status> {
+        self.look_for(pattern, false).map(|(_, status)| status)
+    }
+
+    pub fn claim(&self, pattern: &Pattern) -> Option<Found> {
+        let (message, status) = self.look_for(pattern, true)?;
+        Some(Found { status, handle: Handle(self.claimed.borrow_mut().insert(message) as u64) })
+    }
+
+    pub fn receive_claimed(
+        &self,
+        Handle(key): Handle,
+        buffer: RecvBuffer,
+        token: Token,
+    ) -> Result<Received, Fault> {
+        let message = self.claimed.borrow_mut().try_remove(key as usize);
+        let message = message.ok_or(Fault::Transport("no such message has been claimed"))?;
+        self.start_receive(buffer, token, None, |data, count, params| {
+            // SAFETY: as in `receive`, and the message was claimed and is received once.
+            unsafe { self.ucp.ucp_tag_msg_recv_nbx(self.handle, data, count, message, params) }
+        })
+    }
+
+    /// Ends a receive with `fault`, unless it has ended or a message has matched it.
+    pub fn withdraw(&self, receive: Handle, token: Token, fault: Fault) {
+        if let Some(slot) = self.requests.get(receive)
+            && let Some(transfer) = self.requests.transfer(slot)
+            && (transfer.token, transfer.message) == (token, Message::Awaited)
+        {
+            slot.stage.set(Stage::Withdrawing);
+            slot.outcome.set(Err(fault));
+            // SAFETY: the request is a receive of this worker that is under way.
+            unsafe { self.ucp.ucp_request_cancel(self.handle, slot.as_request()) }
+        }
+    }
+
+    /// How many receives have ever started.
+    pub fn receives(&self) -> u64 {
+        self.receives.get()
+    }
+
+    /// Every send and receive that is under way.
+    pub fn transfers(&self) -> impl Iterator<Item = Transfer> {
+        self.requests.transfers()
+    }
+
+    pub fn transfer(&self, handle: Handle) -> Option<Transfer> {
+        self.requests.transfer(self.requests.get(handle)?)
+    }
+
+    /// Records who is sending to a receive from any source.
+    pub fn name_sender(&self, transfer: &Transfer, peer: PeerId) {
+        if let Some(slot) = self.requests.get(transfer.handle) {
+            slot.peer.set(Some(peer));
+        }
+    }
+
+    /// Fails a transfer that UCX would wait on for ever, and leaves its request to UCX.
+    /// Nothing more may be able to pass to or from its peer, or the buffer is not yet free.
+    pub fn abandon(&self, transfer: &Transfer, fault: Fault) {
+        if let Some(slot) = self.requests.get(transfer.handle) {
+            slot.stage.set(Stage::Abandoned);
+            let completion = Completion { token: transfer.token, result: Err(fault) };
+            self.requests.finished.borrow_mut().push(completion);
+        }
+    }
+
+    /// Cancels one receive, whose callback shows the pool how UCX lays out a request.
+    pub(super) fn study_requests(&self) {
+        let pattern = Pattern { cid: LocalCid(0), source: None, tag: TagFilter::AnyUser };
+        let receive = RecvOp { pattern, peer: None, buffer: RecvBuffer::EMPTY, token: Token(0) };
+        if let Ok(Received::Posted(handle)) = self.receive(&receive) {
+            self.withdraw(handle, receive.token, Fault::Cancelled);
+        }
+        self.requests.finished.borrow_mut().clear();
+    }
+
+    #[inline]
+    fn start_receive(
+        &self,
+        mut buffer: RecvBuffer,
+        token: Token,
+        peer: Option<PeerId>,
+        start: impl FnOnce(*mut c_void, usize, &sys::ucp_request_param_t) -> sys::ucs_status_ptr_t,
+    ) -> Result<Received, Fault> {
+        self.receives.set(self.receives.get() + 1);
+        let slot = self.requests.take();
+        slot.stage.set(Stage::Starting);
+        slot.token.set(token);
+        slot.peer.set(peer);
+        slot.capacity.set(buffer.capacity());
+        self.requests.clear_info(slot);
+        let mut params = self.params_for(slot);
+        // Before 1.16, only the callback tells what a receive that ends at once has received.
+        params.op_attr_mask |= sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+        params.cb.recv = Some(on_received);
+        let (data, count) = match buffer.as_mut_slice() {
+            Some(bytes) => (bytes.as_mut_ptr().cast(), bytes.len()),
+            None => (self.scatter(slot, Scattered::Target(buffer), &mut params), 1),
+        };
+        let answer = start(data, count, &params);
+        if slot.stage.get() == Stage::Idle {
+            return slot.outcome.get().map(Received::Done);
+        }
+        if let Err(failure) = Failure::check_started(answer) {
+            self.requests.release(slot);
+            return Err(fault(failure, peer));
+        }
+        slot.stage.set(Stage::Receiving);
+        Ok(Received::Posted(slot.handle()))
+    }
+
+    fn look_for(&self, pattern: &Pattern, claim: bool) -> Option<(sys::ucp_tag_message_h, Status)> {
+        let (selector, mut info) = (LAYOUT.select(pattern), Default::default());
+        let (bits, mask) = (selector.bits.0, selector.compare);
+        // SAFETY: the worker is open.
+        let message =
+            unsafe { self.ucp.ucp_tag_probe_nb(self.handle, bits, mask, claim.into(), &mut info) };
+        (!message.is_null()).then(|| (message, status_of(&info)))
+    }
+
+    /// Naming the kind of memory spares UCX a look-up per message on a node with GPUs.
+    #[inline]
+    fn params_for(&self, slot: &Slot) -> sys::ucp_request_param_t {
+        sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_REQUEST
+                | sys::UCP_OP_ATTR_FIELD_CALLBACK
+                | sys::UCP_OP_ATTR_FIELD_USER_DATA
+                | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+            request: slot.as_request(),
+            user_data: ptr::from_ref(&self.requests).cast_mut().cast(),
+            memory_type: sys::UCS_MEMORY_TYPE_HOST,
+            ..Default::default()
+        }
+    }
+
+    /// Has an operation go through the generic datatype. Returns what it takes for its buffer.
+    fn scatter(
+        &self,
+        slot: &Slot,
+        buffer: Scattered,
+        params: &mut sys::ucp_request_param_t,
+    ) -> *mut c_void {
+        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_DATATYPE;
+        params.datatype = self.datatype.handle;
+        slot.scattered.set(buffer);
+        slot.scattered.as_ptr().cast()
+    }
+}

@@ -1,0 +1,149 @@
+//! Peers that leave, or stop dead at the worst moment.
+
+use std::sync::mpsc;
+
+use tagweave_common::*;
+
+use crate::job::{Process, connect, from, into, pass, processes, run};
+
+/// A process that does nothing more is as a killed one, without UCX's finding out.
+fn kill(process: Process) -> PeerId {
+    let id = process.id;
+    std::mem::forget(process);
+    id
+}
+
+/// Sends until the way is full, so that the last message is cut off between two fragments.
+/// Returns how many were started.
+fn send_until_stuck(sender: &mut Process, to: PeerId, message: &[u8]) -> usize {
+    let stuck = |_: &usize| {
+        let sent = sender.send(to, 1, from(message), SendMode::Standard);
+        sender.result(sent).is_none()
+    };
+    (1..).find(stuck).unwrap()
+}
+
+#[test]
+fn an_exit_straight_after_a_flush_loses_nothing() {
+    let [mut a, mut b] = processes();
+    a.add(&b);
+    let sends: Vec<Token> =
+        (0..1000).map(|tag| a.send(b.id, tag, from(&[7; 500]), SendMode::Standard)).collect();
+    run([&mut a, &mut b], |[a, _]| {
+        sends.iter().all(|&sent| a.result(sent).is_some()) && a.provider.flush().is_empty()
+    });
+    let sender = a.id;
+    drop(a);
+    b.lose(sender);
+    for tag in 0..1000 {
+        let mut room = [0; 500];
+        let received = b.receive(Some(sender), tag, into(&mut room));
+        assert_eq!((b.result(received).unwrap().unwrap().len, room), (500, [7; 500]));
+    }
+}
+
+#[test]
+fn sends_to_a_killed_peer_fail() {
+    let [mut a, mut b] = processes();
+    connect(&mut a, &mut b);
+    let (large, dead) = (vec![0; 4 << 20], kill(b));
+    let mut sends = vec![
+        a.send(dead, 0, from(&large), SendMode::Standard),
+        a.send(dead, 0, SendBuffer::EMPTY, SendMode::Synchronous),
+    ];
+    send_until_stuck(&mut a, dead, &large[..4000]);
+    sends.push(a.send(dead, 0, SendBuffer::EMPTY, SendMode::Standard));
+    a.lose(dead);
+    sends.push(a.send(dead, 0, SendBuffer::EMPTY, SendMode::Standard));
+    assert!(sends.iter().all(|&sent| a.result(sent) == Some(Err(Fault::PeerLost(dead)))));
+    assert_eq!(a.provider.flush(), []);
+}
+
+#[test]
+fn a_rendezvous_with_a_killed_peer_that_was_never_added_fails() {
+    let [mut a, mut b] = processes();
+    connect(&mut a, &mut b);
+    let (large, mut room) = (vec![0; 4 << 20], vec![0; 4 << 20]);
+    a.send(b.id, 1, from(&large), SendMode::Standard);
+    let dead = kill(a);
+    b.lose(dead);
+    let received = b.receive(Some(dead), 1, into(&mut room));
+    run([&mut b], |[b]| b.result(received).is_some());
+    assert_eq!(b.result(received), Some(Err(Fault::PeerLost(dead))));
+}
+
+#[test]
+fn a_message_cut_off_between_fragments_fails_its_receive() {
+    const LEN: usize = 100_000;
+    for (named, posted_first) in [(true, true), (true, false), (false, true), (false, false)] {
+        let [mut a, mut b] = processes();
+        connect(&mut a, &mut b);
+        let (message, mut room) = (vec![9; LEN], vec![0; LEN]);
+        let count = send_until_stuck(&mut a, b.id, &message);
+        let dead = kill(a);
+        if !posted_first {
+            b.lose(dead);
+        }
+        let receives: Vec<Token> =
+            (0..count).map(|_| b.receive(named.then_some(dead), 1, into(&mut room))).collect();
+        if posted_first {
+            b.lose(dead);
+        }
+        let (&last, whole) = receives.split_last().unwrap();
+        run([&mut b], |[b]| b.result(last).is_some());
+        assert!(whole.iter().all(|&token| b.result(token).unwrap().unwrap().len == LEN));
+        assert_eq!(b.result(last), Some(Err(Fault::PeerLost(dead))));
+    }
+}
+
+/// Stops its thread for good in the middle of a send.
+struct Fatal(mpsc::Sender<()>);
+
+impl Pack for Fatal {
+    fn pack(&self, _: usize, _: &mut [u8]) {
+        self.0.send(()).unwrap();
+        loop {
+            std::thread::park();
+        }
+    }
+}
+
+#[test]
+fn a_sender_killed_while_it_writes_leaves_nobody_waiting() {
+    let [mut a, mut b, mut c] = processes();
+    connect(&mut a, &mut b);
+    let shares_queue = !connect(&mut c, &mut b).contains("tcp");
+    let (dead, target, (stopped, has_stopped)) = (a.id, b.id, mpsc::channel());
+    std::thread::spawn(move || {
+        let fatal = Fatal(stopped);
+        // SAFETY: the send never returns.
+        a.send(target, 0, unsafe { SendBuffer::packed(&fatal, 1000) }, SendMode::Standard);
+    });
+    has_stopped.recv().unwrap();
+    b.lose(dead);
+
+    let sent = c.send(b.id, 0, SendBuffer::EMPTY, SendMode::Synchronous);
+    let received = b.receive(Some(c.id), 0, RecvBuffer::EMPTY);
+    run([&mut b, &mut c], |[b, c]| {
+        let told = c.notices.iter().any(|notice| matches!(notice, Notice::Lost(..)));
+        b.result(received).is_some() && (told || c.result(sent).is_some())
+    });
+    match b.result(received).unwrap() {
+        Err(Fault::Transport(why)) => assert!(shares_queue && why.contains("queue"), "{why}"),
+        other => assert!(!shares_queue && other.is_ok(), "{other:?}"),
+    }
+}
+
+#[test]
+fn a_full_queue_at_a_live_peer_is_not_taken_for_a_blocked_one() {
+    let [mut a, mut b, gone] = processes();
+    connect(&mut a, &mut b);
+    send_until_stuck(&mut a, b.id, &[0; 4000]);
+    a.lose(kill(gone));
+    // The watch ticks every 2 ms and gives its verdict within 600 ticks.
+    for _ in 0..600 {
+        std::thread::sleep(std::time::Duration::from_millis(2));
+        a.poll();
+    }
+    assert_eq!(pass(&mut a, &mut b, from(&[1; 8]), into(&mut [0; 8])).len, 8);
+}
