@@ -1,0 +1,40 @@
+//! The `tagweave` command as a library, so that another crate can build it with more in it.
+
+pub mod run;
+mod settings;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+pub use settings::Settings;
+
+/// Tagged messages between the processes of a parallel job
+#[derive(Parser)]
+#[command(name = "tagweave", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Launch a job on this machine
+    Run(run::Arguments),
+    #[command(name = run::GUARD, hide = true)]
+    Guard(run::Guard),
+}
+
+/// Does what the process's arguments say.
+pub fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Run(arguments) => arguments.run(),
+        Command::Guard(guard) => Ok(guard.run()),
+    };
+    outcome.unwrap_or_else(|error| {
+        // There is nowhere to say that standard error is closed.
+        let _ = writeln!(std::io::stderr(), "error: {error}");
+        ExitCode::FAILURE
+    })
+}

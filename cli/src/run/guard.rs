@@ -1,0 +1,117 @@
+//! A second process that cleans up after the launcher, however the launcher ends.
+//!
+//! It reads the ids of the ranks' process groups from a pipe. The pipe closes only when the
+//! launcher is gone, which is its cue to kill them and remove the job's folder.
+
+use std::io::{self, BufRead, Write};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitCode, Stdio};
+use std::time::Duration;
+use std::{fs, thread};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use tempfile::TempDir;
+
+/// The hidden subcommand that the guard runs as.
+pub(crate) const GUARD: &str = "guard-job";
+
+const FOLDER_PREFIX: &str = "tagweave-run-";
+
+/// The launcher's hold on its guard. Dropping it kills what is left of the job.
+pub(super) struct Guarded {
+    guard: Child,
+    groups: Vec<Pid>,
+    folder: TempDir,
+}
+
+impl Guarded {
+    /// Makes a temporary folder that only this user can enter, and starts the guard.
+    pub fn start() -> io::Result<Self> {
+        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        let folder =
+            tempfile::Builder::new().prefix(FOLDER_PREFIX).permissions(private).tempdir()?;
+        // This name holds even if the file has been replaced, as by a build.
+        let guard = Command::new("/proc/self/exe")
+            .arg0("tagweave")
+            .arg(GUARD)
+            .arg(folder.path())
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        Ok(Self { guard, groups: Vec::new(), folder })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Takes charge of a process group, whose leader must stay unreaped so that its id stays its own.
+    pub fn add(&mut self, group: Pid) {
+        self.groups.push(group);
+        if let Some(pipe) = &mut self.guard.stdin {
+            // Without a guard the ranks themselves still die with the launcher.
+            let _ = pipe.write_all(format!("{}\n", group.as_raw_nonzero()).as_bytes());
+        }
+    }
+
+    /// Sends `signal` to every rank and to whatever it has started.
+    pub fn signal(&self, signal: Signal) {
+        signal_all(&self.groups, signal);
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+        remove(self.folder.path());
+        // Its work is done, and it would only repeat it.
+        let _ = self.guard.kill();
+        let _ = self.guard.wait();
+    }
+}
+
+/// The guard's own command line.
+#[derive(clap::Args)]
+pub(crate) struct Guard {
+    folder: PathBuf,
+}
+
+impl Guard {
+    pub fn run(self) -> ExitCode {
+        if !self
+            .folder
+            .file_name()
+            .is_some_and(|name| name.to_string_lossy().starts_with(FOLDER_PREFIX))
+        {
+            return ExitCode::FAILURE;
+        }
+        let group = |line: String| Pid::from_raw(line.parse().ok().filter(|&id| id > 1)?);
+        let groups: Vec<_> =
+            io::stdin().lock().lines().map_while(Result::ok).filter_map(group).collect();
+        signal_all(&groups, Signal::KILL);
+        remove(&self.folder);
+        ExitCode::SUCCESS
+    }
+}
+
+fn signal_all(groups: &[Pid], signal: Signal) {
+    for &group in groups {
+        // A group that has ended needs no signal.
+        let _ = kill_process_group(group, signal);
+    }
+}
+
+/// A process that has just been killed can still finish making a file, so this tries again.
+fn remove(folder: &Path) {
+    for _ in 0..20 {
+        match fs::remove_dir_all(folder) {
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                thread::sleep(Duration::from_millis(10))
+            }
+            _ => return,
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Judges from what each rank has done whether it has failed. No I/O.
+
+use super::signals;
+
+/// What is known of every rank that has been started.
+#[derive(Default)]
+pub(super) struct Roster {
+    stages: Vec<Stage>,
+    running: usize,
+    /// Whether any rank has used PMIx. Until then this may be a job of plain programs.
+    parallel: bool,
+    /// Ranks that exited with status 0 and never connected, which is fine for plain programs.
+    absent: Vec<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Started,
+    Connected,
+    Finalized,
+    Ended,
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Exit {
+    Status(i32),
+    Signal(i32),
+}
+
+/// A rank's failure.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Failure {
+    pub rank: u32,
+    /// Completes "rank 3 ...".
+    pub how: String,
+    /// The launcher's exit status, if this is the first failure.
+    pub status: u8,
+    pub killed: bool,
+}
+
+impl Roster {
+    pub fn started(&mut self) {
+        self.stages.push(Stage::Started);
+        self.running += 1;
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.running == 0
+    }
+
+    pub fn is_parallel(&self) -> bool {
+        self.parallel
+    }
+
+    /// Returns the failures of ranks that `rank` would now wait for in vain.
+    pub fn connected(&mut self, rank: u32) -> Vec<Failure> {
+        self.advance(rank, Stage::Connected);
+        self.parallel = true;
+        self.absent.drain(..).map(never_joined).collect()
+    }
+
+    pub fn finalized(&mut self, rank: u32) {
+        self.advance(rank, Stage::Finalized);
+    }
+
+    pub fn ended(&mut self, rank: u32, exit: Exit) -> Option<Failure> {
+        self.running -= 1;
+        let stage = std::mem::replace(&mut self.stages[rank as usize], Stage::Ended);
+        let failure = |how, status| Failure { rank, how, status, killed: false };
+        match (exit, stage) {
+            (Exit::Signal(signal), _) => {
+                let how = format!("was killed by {}", signals::name(signal));
+                Some(Failure { killed: true, ..failure(how, 128 + signal as u8) })
+            }
+            (Exit::Status(0), Stage::Finalized | Stage::Ended) => None,
+            (Exit::Status(0), Stage::Connected) => {
+                Some(failure("exited without closing its session or finalizing".into(), 1))
+            }
+            (Exit::Status(0), Stage::Started) if self.parallel => Some(never_joined(rank)),
+            (Exit::Status(0), Stage::Started) => {
+                self.absent.push(rank);
+                None
+            }
+            (Exit::Status(status), _) => {
+                Some(failure(format!("exited with status {status}"), status as u8))
+            }
+        }
+    }
+
+    /// A process that a rank left behind can still report in its name.
+    fn advance(&mut self, rank: u32, next: Stage) {
+        if let Some(stage) =
+            self.stages.get_mut(rank as usize).filter(|stage| **stage != Stage::Ended)
+        {
+            *stage = next;
+        }
+    }
+}
+
+fn never_joined(rank: u32) -> Failure {
+    Failure {
+        rank,
+        how: "exited without joining the job, which other ranks did".into(),
+        status: 1,
+        killed: false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_absent_rank_fails_whether_the_others_connect_before_or_after_its_exit() {
+        let mut roster = Roster::default();
+        (0..3).for_each(|_| roster.started());
+        assert_eq!(roster.ended(0, Exit::Status(0)), None);
+        assert_eq!(roster.connected(1), [never_joined(0)]);
+        assert_eq!(roster.ended(2, Exit::Status(0)), Some(never_joined(2)));
+        roster.finalized(1);
+        assert_eq!(roster.ended(1, Exit::Status(0)), None);
+        assert!(roster.is_over());
+    }
+}

@@ -1,0 +1,101 @@
+//! Starts the process of one rank.
+
+use std::env;
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::CpuSet;
+use tagweave_common::{Error, Parameters, Result};
+
+use super::roster::Failure;
+use super::{Launch, Program, binding, input, os};
+
+/// The launcher holds two pipes and a PMIx connection for each rank, and a few files of its own.
+const FILES_PER_RANK: u64 = 3;
+const FILES_BESIDES: u64 = 32;
+
+/// What the ranks of a job have in common.
+pub(super) struct Spawner {
+    environment: Vec<(OsString, OsString)>,
+    places: Vec<CpuSet>,
+    files: Rlimit,
+}
+
+/// A rank that is running, as the leader of a process group of its own.
+pub(super) struct Started {
+    pub pid: Pid,
+    pub out: OwnedFd,
+    pub errors: OwnedFd,
+}
+
+impl Spawner {
+    /// Copies the launcher's environment as it is now, and raises its limit on open files.
+    pub fn new(launch: &Launch, size: u32, parameters: &Parameters) -> Result<Self> {
+        let files = getrlimit(Resource::Nofile);
+        let needed = u64::from(size) * FILES_PER_RANK + FILES_BESIDES;
+        if let Some(limit) = files.maximum.filter(|&limit| limit < needed) {
+            return Err(Error::unavailable(format_args!(
+                "{size} ranks need {needed} open files in the launcher, and `ulimit -Hn` allows {limit}"
+            )));
+        }
+        setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })
+            .map_err(|cause| Error::system("raise the limit on open files", cause))?;
+
+        // Open MPI 4.1 otherwise takes itself for a lone process, as it does not know this launcher.
+        let mut environment = vec![("OMPI_MCA_schizo".into(), "^orte".into())];
+        environment.extend(env::vars_os().filter(|(name, _)| !is_from_another_launcher(name)));
+        environment.extend(launch.options.settings.variables(parameters));
+        Ok(Self { environment, places: binding::places(launch.options.bind_to, size), files })
+    }
+
+    /// Starts `rank`, which finds its PMIx server through `variables`.
+    pub fn start(
+        &self,
+        rank: u32,
+        program: &Program,
+        variables: Vec<(OsString, OsString)>,
+    ) -> io::Result<Started> {
+        let mut command = Command::new(&program.file);
+        command
+            .args(&program.arguments)
+            .env_clear()
+            .envs(self.environment.iter().map(|(name, value)| (name, value)))
+            .envs(variables)
+            .process_group(0)
+            .stdin(if rank == 0 { input::for_first_rank()? } else { Stdio::null() })
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        os::confine(&mut command, self.places.get(rank as usize).copied(), self.files);
+        let mut child = command.spawn()?;
+        let (out, errors) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
+        Ok(Started { pid: Pid::from_child(&child), out: out.into(), errors: errors.into() })
+    }
+}
+
+/// Why `program` did not start, with the status that a shell would give.
+pub(super) fn failure(rank: u32, program: &Program, cause: &io::Error) -> Failure {
+    let file = program.file.to_string_lossy();
+    let (status, why) = match cause.kind() {
+        io::ErrorKind::NotFound
+            if file.contains('/') && std::fs::exists(&program.file).unwrap_or(false) =>
+        {
+            (127, "the interpreter that it names was not found".into())
+        }
+        io::ErrorKind::NotFound if file.contains('/') => (127, "there is no such file".into()),
+        io::ErrorKind::NotFound => {
+            (127, format!("it is not on the PATH (one in this folder is ./{file})"))
+        }
+        _ => (126, cause.to_string()),
+    };
+    Failure { rank, how: format!("could not start `{file}`: {why}"), status, killed: false }
+}
+
+/// A launcher that is itself a rank must not show its ranks the way to its own server.
+fn is_from_another_launcher(name: &OsString) -> bool {
+    let name = name.to_string_lossy();
+    name.starts_with("PMIX_SERVER_URI") || name.starts_with("PMIX_DSTORE_")
+}

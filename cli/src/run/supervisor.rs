@@ -1,0 +1,291 @@
+//! The launcher's event loop.
+
+use std::io;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
+use tagweave_common::{Error, Result};
+use tagweave_pmix::{Ending, JobPlan, Namespace, Report, Server};
+
+use super::guard::Guarded;
+use super::output::Output;
+use super::roster::{Exit, Failure, Roster};
+use super::spawn::{self, Spawner};
+use super::{Launch, Program, SIGKILL_TIMEOUT, signals};
+
+/// How long the proper exit of a rank goes unannounced. At the end of a job all ranks exit
+/// within it, and so are spared a message from each to each.
+const EXIT_NEWS_DELAY: Duration = Duration::from_millis(100);
+
+/// Runs the job and returns the status to exit with.
+pub(super) fn supervise(launch: &Launch) -> Result<u8> {
+    let plan = launch.plan()?;
+    let parameters = launch.options.settings.parameters()?;
+    let spawner = Spawner::new(launch, plan.size(), &parameters)?;
+    let processes = Guarded::start().map_err(|cause| Error::system("prepare the job", cause))?;
+
+    let (sender, events) = mpsc::channel();
+    let inbox = Inbox(sender);
+    let (to_pmix, to_signals, to_output) = (inbox.clone(), inbox.clone(), inbox.clone());
+    let server = Server::start(&parameters, processes.folder(), move |_, rank, report| {
+        to_pmix.post(Event::Reported(rank, report));
+    })?;
+    let job = server.register(&plan)?;
+    let output = signals::catch(move |signal| to_signals.post(Event::Signal(signal)))
+        .and_then(|()| {
+            Output::start(launch.options.tag_output, move |result| {
+                to_output.post(Event::OutputEnded(result))
+            })
+        })
+        .map_err(|cause| Error::system("start the launcher's threads", cause))?;
+    if let Some(advice) = launch.slurm_advice() {
+        output.remark(&advice);
+    }
+
+    let mut supervisor = Supervisor {
+        writing: output.threads(),
+        keep_going: launch.options.keep_going,
+        patience: parameters.get(&SIGKILL_TIMEOUT),
+        events,
+        inbox,
+        server,
+        job,
+        plan,
+        output,
+        processes,
+        roster: Roster::default(),
+        alive: Vec::new(),
+        finished: Vec::new(),
+        status: None,
+        stopping: false,
+        interrupted: false,
+        kill_at: None,
+        announce_at: None,
+    };
+    supervisor.start_ranks(&spawner, &launch.programs)?;
+    supervisor.await_ranks();
+    supervisor.await_output();
+    Ok(supervisor.status.unwrap_or(0))
+}
+
+enum Event {
+    Reported(u32, Report),
+    Exited(u32, Exit),
+    Signal(Signal),
+    OutputEnded(io::Result<()>),
+}
+
+#[derive(Clone)]
+struct Inbox(Sender<Event>);
+
+impl Inbox {
+    fn post(&self, event: Event) {
+        // Once the job is over nobody needs to know.
+        let _ = self.0.send(event);
+    }
+}
+
+struct Supervisor {
+    keep_going: bool,
+    /// The time from SIGTERM to SIGKILL.
+    patience: Duration,
+    events: Receiver<Event>,
+    inbox: Inbox,
+    server: Server,
+    job: Namespace,
+    plan: JobPlan,
+    output: Output,
+    /// How many output threads have not ended.
+    writing: usize,
+    processes: Guarded,
+    roster: Roster,
+    alive: Vec<(u32, Pid)>,
+    /// Ranks whose proper exit the others have not been told of.
+    finished: Vec<u32>,
+    /// The status of the first failure.
+    status: Option<u8>,
+    stopping: bool,
+    /// Whether a signal has asked the launcher to end.
+    interrupted: bool,
+    kill_at: Option<Instant>,
+    announce_at: Option<Instant>,
+}
+
+impl Supervisor {
+    fn start_ranks(&mut self, spawner: &Spawner, programs: &[Program]) -> Result<()> {
+        let programs = programs.iter().flat_map(|program| (0..program.ranks).map(move |_| program));
+        for (rank, program) in (0..).zip(programs) {
+            match spawner.start(
+                rank,
+                program,
+                self.server.environment(&self.job, &self.plan, rank)?,
+            ) {
+                Ok(started) => {
+                    self.processes.add(started.pid);
+                    self.output.attach(rank, started.out, started.errors);
+                    self.alive.push((rank, started.pid));
+                    self.roster.started();
+                }
+                // A job that was never whole is not worth going on with.
+                Err(cause) => self.stop_for(&spawn::failure(rank, program, &cause)),
+            }
+            while let Ok(event) = self.events.try_recv() {
+                self.handle(event);
+            }
+            if self.stopping {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn await_ranks(&mut self) {
+        while !self.roster.is_over() {
+            self.handle_next(self.kill_at.into_iter().chain(self.announce_at).min());
+            let now = Instant::now();
+            if self.kill_at.take_if(|time| *time <= now).is_some() {
+                self.signal_ranks(Signal::KILL);
+            }
+            if self.announce_at.take_if(|time| *time <= now).is_some() {
+                for rank in self.finished.drain(..) {
+                    self.server.announce(&self.job, rank, Ending::Finished);
+                }
+            }
+        }
+    }
+
+    /// Gives what the ranks left behind, such as a `tee`, a moment to finish. A slow reader is
+    /// waited for without limit, unless a signal has asked for the end.
+    fn await_output(&mut self) {
+        self.output.finish(self.kill_at.unwrap_or_else(|| after(self.patience)));
+        while self.writing > 0 {
+            let limit = self.interrupted.then(|| after(self.patience.max(Duration::from_secs(1))));
+            if !self.handle_next(limit) {
+                break;
+            }
+        }
+    }
+
+    /// Returns whether an event came before `limit`.
+    fn handle_next(&mut self, limit: Option<Instant>) -> bool {
+        let patience =
+            limit.map_or(Duration::MAX, |limit| limit.saturating_duration_since(Instant::now()));
+        self.events.recv_timeout(patience).map(|event| self.handle(event)).is_ok()
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Reported(rank, Report::Connected) => {
+                self.roster.connected(rank).iter().for_each(|failure| self.fail(failure));
+            }
+            Event::Reported(rank, Report::Finalized) => self.roster.finalized(rank),
+            Event::Reported(rank, Report::Aborted { status, message }) => {
+                let reason = if message.is_empty() { message } else { format!(": {message}") };
+                let how = format!("aborted the job with status {status}{reason}");
+                // Only eight bits reach the shell, and they must not turn a failure into 0.
+                let status = (status as u8).max((status != 0).into());
+                self.stop_for(&Failure { rank, how, status, killed: false });
+            }
+            Event::Exited(rank, exit) => match self.roster.ended(rank, exit) {
+                Some(failure) => self.fail(&failure),
+                None if self.roster.is_parallel() => {
+                    self.finished.push(rank);
+                    self.announce_at.get_or_insert_with(|| after(EXIT_NEWS_DELAY));
+                }
+                None => {}
+            },
+            Event::Signal(Signal::CHILD) => self.collect_exits(),
+            Event::Signal(signal) => self.pass_on(signal),
+            Event::OutputEnded(result) => {
+                self.writing -= 1;
+                match result {
+                    Ok(()) => {}
+                    // The reader has seen enough, and the job ends as any command in a pipeline.
+                    Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => {
+                        self.stop(Signal::TERM, status_of(Signal::PIPE));
+                    }
+                    Err(cause) => {
+                        self.output.remark(&format!("cannot write the job's output: {cause}"));
+                        self.stop(Signal::TERM, 1);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Exits join the queue, behind all that the ranks reported before them. The processes are
+    /// left unreaped, so that no stranger can get the id of a group that is still signalled.
+    fn collect_exits(&mut self) {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        self.alive.retain(|&(rank, pid)| {
+            let Ok(Some(end)) = process::waitid(WaitId::Pid(pid), options) else { return true };
+            let status = Exit::Status(end.exit_status().unwrap_or_default());
+            self.inbox
+                .post(Event::Exited(rank, end.terminating_signal().map_or(status, Exit::Signal)));
+            false
+        });
+    }
+
+    fn pass_on(&mut self, signal: Signal) {
+        if !signals::FATAL.contains(&signal) {
+            self.signal_ranks(signal);
+            if signal == Signal::TSTP {
+                let _ = process::kill_process(process::getpid(), Signal::STOP);
+            }
+        } else if !std::mem::replace(&mut self.interrupted, true) {
+            self.stop(signal, status_of(signal));
+        } else if signal == Signal::INT {
+            // A second Ctrl-C means now. Other signals come twice by themselves, as from `timeout`.
+            self.signal_ranks(Signal::KILL);
+        }
+    }
+
+    fn fail(&mut self, failure: &Failure) {
+        if !self.keep_going || self.stopping {
+            return self.stop_for(failure);
+        }
+        let Failure { rank, how, status, killed } = failure;
+        self.output.remark(&format!("rank {rank} {how}; the others go on"));
+        self.status.get_or_insert(*status);
+        let ending = if *killed { Ending::Killed(how) } else { Ending::Failed(how) };
+        self.server.announce(&self.job, *rank, ending);
+    }
+
+    /// Only the first failure is named: the later ones follow from the stop.
+    fn stop_for(&mut self, Failure { rank, how, status, .. }: &Failure) {
+        if !self.stopping {
+            self.output.remark(&format!("rank {rank} {how}"));
+            self.stop(Signal::TERM, *status);
+        }
+    }
+
+    fn stop(&mut self, signal: Signal, status: u8) {
+        self.status.get_or_insert(status);
+        if !std::mem::replace(&mut self.stopping, true) {
+            self.signal_ranks(signal);
+            // A suspended rank acts on no signal until it runs again.
+            self.signal_ranks(Signal::CONT);
+            self.kill_at = Some(after(self.patience));
+        }
+    }
+
+    fn signal_ranks(&self, signal: Signal) {
+        self.processes.signal(signal);
+        // A rank can have moved to another process group, where that did not reach it.
+        for &(_, pid) in
+            self.alive.iter().filter(|&&(_, pid)| process::getpgid(Some(pid)) != Ok(pid))
+        {
+            let _ = process::kill_process(pid, signal);
+        }
+    }
+}
+
+fn status_of(signal: Signal) -> u8 {
+    128 + signal.as_raw() as u8
+}
+
+fn after(delay: Duration) -> Instant {
+    const NEVER: Duration = Duration::from_secs(1 << 32);
+    Instant::now() + delay.min(NEVER)
+}

@@ -1,0 +1,52 @@
+//! The options that set parameters, which every subcommand takes.
+
+use std::ffi::OsString;
+use std::path::{self, PathBuf};
+
+use tagweave_common::parameters::{ENVIRONMENT_PREFIX, Origin, TUNE_VARIABLE};
+use tagweave_common::{Parameters, Result};
+
+use crate::run;
+
+/// `--mca` and `--tune`.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Settings {
+    /// Set a parameter; `tagweave info --params` lists them
+    #[arg(long, num_args = 2, value_names = ["NAME", "VALUE"], allow_hyphen_values = true)]
+    pub mca: Vec<String>,
+    /// Read parameters from a file of `NAME = VALUE` lines
+    #[arg(long, value_name = "FILE")]
+    pub tune: Option<PathBuf>,
+}
+
+impl Settings {
+    /// Every parameter, from all its sources. A wrong name or value is an error.
+    pub fn parameters(&self) -> Result<Parameters> {
+        let mut parameters =
+            Parameters::new([&run::SIGKILL_TIMEOUT.spec, &tagweave_pmix::LIBRARY.spec]);
+        parameters.load(self.tune.as_deref())?;
+        for [name, value] in self.mca.as_chunks().0 {
+            parameters.set(name, value, Origin::CommandLine)?;
+        }
+        Ok(parameters)
+    }
+
+    /// The environment variables that hand these options on to ranks.
+    pub(crate) fn variables(&self, parameters: &Parameters) -> Vec<(OsString, OsString)> {
+        let given = parameters.iter().filter(|setting| setting.origin == Origin::CommandLine);
+        let mut variables: Vec<_> = given
+            .map(|setting| {
+                (
+                    format!("{ENVIRONMENT_PREFIX}{}", setting.spec.name).into(),
+                    (&setting.text).into(),
+                )
+            })
+            .collect();
+        if let Some(file) = &self.tune {
+            // A rank may change its working folder before it reads the file.
+            let file = path::absolute(file).unwrap_or_else(|_| file.clone());
+            variables.push((TUNE_VARIABLE.into(), file.into()));
+        }
+        variables
+    }
+}

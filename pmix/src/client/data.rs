@@ -1,0 +1,119 @@
+//! Publishes values and fetches those of other processes.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::{CStr, CString};
+use std::sync::Mutex;
+
+use tagweave_common::{Error, PeerId, Result};
+use tagweave_pmix_sys as sys;
+
+use super::Client;
+use super::events::Members;
+use crate::call::wait;
+use crate::lock;
+use crate::value::{Info, Proc, Value, c_string};
+
+/// For each peer with a get under way, the gets that wait their turn.
+///
+/// PMIx sends only the first of several gets for one process to the server, and fails the others
+/// if that answer does not happen to hold their keys.
+#[derive(Default)]
+pub(super) struct Gets(Mutex<BTreeMap<PeerId, VecDeque<Get>>>);
+
+struct Get {
+    proc: Proc,
+    key: CString,
+    qualifier: Option<Info>,
+    done: Box<dyn FnOnce(Result<Value>) + Send>,
+}
+
+impl Client {
+    /// Sets a value for the next [`commit`](Self::commit). A key must never be used twice,
+    /// because readers keep what they have fetched.
+    pub fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        (self.0.connection.put(&c_string(key), &Value::Bytes(bytes.to_vec())))
+            .map_err(|status| self.library().error(format_args!("publish `{key}`"), status))
+    }
+
+    /// Hands what was put to the launcher.
+    pub fn commit(&self) -> Result<()> {
+        self.0.connection.commit().map_err(|status| self.library().error("commit values", status))
+    }
+
+    /// Waits until the whole job has called this, after which all that was committed can be
+    /// fetched. With `collect` it is brought to every node at once. Fails if a member has ended.
+    pub fn fence(&self, collect: bool) -> Result<()> {
+        let directives = [Info::new(sys::PMIX_COLLECT_DATA, Value::Flag(collect))];
+        let members = Members::Job(self.job().me.job);
+        wait(|done| {
+            self.collective("wait for the job's other ranks", members, done, |connection, done| {
+                connection.fence(&directives, done);
+            });
+        })
+        .map(drop)
+    }
+
+    /// Waits for the value that `peer` has committed under `key`.
+    pub fn get(&self, peer: PeerId, key: &str) -> Result<Vec<u8>> {
+        wait(|done| self.get_then(peer, key, done))
+    }
+
+    /// Fetches the value that `peer` has committed under `key`, and gives it to `done`.
+    pub fn get_then(
+        &self,
+        peer: PeerId,
+        key: &str,
+        done: impl FnOnce(Result<Vec<u8>>) + Send + 'static,
+    ) {
+        let bytes = |value| if let Value::Bytes(bytes) = value { Some(bytes) } else { None };
+        self.fetch(peer, &c_string(key), None, bytes, done);
+    }
+
+    pub(super) fn fetch<T: 'static>(
+        &self,
+        peer: PeerId,
+        key: &CStr,
+        qualifier: Option<Info>,
+        convert: fn(Value) -> Option<T>,
+        done: impl FnOnce(Result<T>) + Send + 'static,
+    ) {
+        let proc = match self.0.names.proc(peer) {
+            Ok(proc) => proc,
+            Err(error) => return done(Err(error)),
+        };
+        let mistyped =
+            move || Error::system(format_args!("read a value of {peer}"), "its type is wrong");
+        let done = Box::new(move |answer: Result<Value>| {
+            done(answer.and_then(|value| convert(value).ok_or_else(mistyped)));
+        });
+        let get = Get { proc, key: key.into(), qualifier, done };
+        match lock(&self.0.gets.0).entry(peer) {
+            Entry::Occupied(mut waiting) => return waiting.get_mut().push_back(get),
+            Entry::Vacant(idle) => idle.insert(VecDeque::new()),
+        };
+        self.start_get(peer, get);
+    }
+
+    fn start_get(&self, peer: PeerId, Get { proc, key, qualifier, done }: Get) {
+        let client = self.clone();
+        let doing = format!("fetch `{}` of {peer}", key.to_string_lossy());
+        self.0.connection.get(&proc, &key, qualifier.as_slice(), move |answer| {
+            done(answer.map_err(|status| client.library().error(doing, status)));
+            if let Some(next) = client.0.gets.next(peer) {
+                client.start_get(peer, next);
+            }
+        });
+    }
+}
+
+impl Gets {
+    fn next(&self, peer: PeerId) -> Option<Get> {
+        let mut gets = lock(&self.0);
+        let next = gets.get_mut(&peer)?.pop_front();
+        if next.is_none() {
+            gets.remove(&peer);
+        }
+        next
+    }
+}

@@ -1,0 +1,30 @@
+//! Translates between PMIx's names for processes and [`PeerId`]s.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::sync::Mutex;
+
+use siphasher::sip::SipHasher13;
+use tagweave_common::{Error, PeerId, Result};
+
+use crate::lock;
+use crate::value::Proc;
+
+/// The namespaces that this process has heard of, by their hash.
+#[derive(Default)]
+pub(super) struct Names(Mutex<BTreeMap<u32, CString>>);
+
+impl Names {
+    pub fn peer(&self, proc: &Proc) -> PeerId {
+        let job = SipHasher13::new().hash(proc.namespace.to_bytes()) as u32;
+        lock(&self.0).entry(job).or_insert_with(|| proc.namespace.clone());
+        PeerId { job, index: proc.rank }
+    }
+
+    pub fn proc(&self, peer: PeerId) -> Result<Proc> {
+        let namespace = lock(&self.0).get(&peer.job).cloned().ok_or_else(|| {
+            Error::argument(format_args!("{peer} belongs to a job that the launcher has not named"))
+        })?;
+        Ok(Proc { namespace, rank: peer.index })
+    }
+}

@@ -1,0 +1,23 @@
+//! PMIx, through which a launcher tells processes about their job and about each other.
+//!
+//! A rank holds a [`Client`], and a launcher hosts a [`Server`]. Both are the real OpenPMIx
+//! library, opened at run time, which allows one of the two in a process.
+
+mod call;
+mod client;
+mod library;
+mod server;
+mod shell;
+mod value;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use client::{Client, ContextId, Event, Job};
+pub use library::{LIBRARY, Library, Version};
+pub use server::{Ending, JobPlan, Namespace, Part, Report, Server};
+pub use shell::shell_words;
+
+/// No panic can leave the tables here half changed, so a poisoned lock is as good as any.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

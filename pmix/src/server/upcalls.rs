@@ -1,0 +1,230 @@
+//! Answers what the PMIx library asks of its host. With every rank on one machine, a collective
+//! call is complete as soon as the library has gathered it.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
+
+use tagweave_pmix_sys as sys;
+
+use super::{Namespace, Report};
+use crate::call::SUCCESS;
+use crate::lock;
+use crate::value::{Arena, Info, Proc, Value, elements, read_text, until_null};
+
+type Listener = Box<dyn Fn(&Namespace, u32, Report) + Send + Sync>;
+
+/// Most upcalls carry no argument of the host's.
+static HOST: OnceLock<Host> = OnceLock::new();
+
+pub(super) struct Host {
+    listener: Listener,
+    sets: Mutex<BTreeMap<String, Vec<Proc>>>,
+    next_context: AtomicUsize,
+}
+
+/// Later releases read more upcalls than the bindings know of, and must find them null.
+#[repr(C)]
+struct Module {
+    known: sys::pmix_server_module_t,
+    later: [usize; 32],
+}
+
+impl Host {
+    /// Sets the process's one host, and returns it with its table of upcalls.
+    pub fn install(listener: Listener) -> (&'static Self, *mut sys::pmix_server_module_t) {
+        let host = Self { listener, sets: Mutex::default(), next_context: AtomicUsize::new(1) };
+        let known = sys::pmix_server_module_t {
+            client_connected: Some(connected),
+            client_finalized: Some(finalized),
+            abort: Some(abort),
+            fence_nb: Some(fence),
+            query: Some(query),
+            group: Some(group),
+            job_control: Some(job_control),
+            ..Default::default()
+        };
+        (
+            HOST.get_or_init(|| host),
+            Box::into_raw(Box::new(Module { known, later: [0; 32] })).cast(),
+        )
+    }
+
+    /// Adds members to the process set of that name.
+    pub fn define_set(&self, name: &str, members: impl Iterator<Item = Proc>) {
+        lock(&self.sets).entry(name.into()).or_default().extend(members);
+    }
+
+    fn get() -> &'static Self {
+        HOST.get().expect("the host is installed before the server starts")
+    }
+
+    fn answer(&self, key: &CStr, qualifiers: &Value) -> Option<Info> {
+        let sets = lock(&self.sets);
+        let value = if key == sys::PMIX_QUERY_NUM_PSETS {
+            Value::Size(sets.len())
+        } else if key == sys::PMIX_QUERY_PSET_NAMES {
+            Value::text(sets.keys().map(String::as_str).collect::<Vec<_>>().join(","))
+        } else if key == sys::PMIX_QUERY_PSET_MEMBERSHIP {
+            Value::Procs(sets.get(qualifiers.find(sys::PMIX_PSET_NAME)?.as_str()?)?.clone())
+        } else {
+            return None;
+        };
+        Some(Info::new(key, value))
+    }
+
+    /// The library stores the members' data and group info only if the host hands them back.
+    fn construct(&self, members: Value, directives: Value) -> Vec<Info> {
+        let context = self.next_context.fetch_add(1, Ordering::Relaxed);
+        let mut results = vec![
+            Info::new(sys::PMIX_GROUP_CONTEXT_ID, Value::Size(context)),
+            Info::new(sys::PMIX_GROUP_MEMBERSHIP, members),
+        ];
+        if let Value::Infos(directives) = directives {
+            let gathered = [sys::PMIX_GROUP_ENDPT_DATA, sys::PMIX_GROUP_INFO];
+            results.extend(directives.into_iter().filter(|info| gathered.contains(&&*info.key)));
+        }
+        results
+    }
+}
+
+/// # Safety
+/// `proc` is valid.
+unsafe fn report(proc: *const sys::pmix_proc_t, report: Report) -> sys::pmix_status_t {
+    // SAFETY: the caller vouches for it.
+    let Proc { namespace, rank } = Proc::from(unsafe { &*proc });
+    (Host::get().listener)(&Namespace(namespace), rank, report);
+    sys::PMIX_OPERATION_SUCCEEDED
+}
+
+unsafe extern "C" fn connected(
+    proc: *const sys::pmix_proc_t,
+    _object: *mut c_void,
+    _done: sys::pmix_op_cbfunc_t,
+    _data: *mut c_void,
+) -> sys::pmix_status_t {
+    // SAFETY: PMIx names the client.
+    unsafe { report(proc, Report::Connected) }
+}
+
+unsafe extern "C" fn finalized(
+    proc: *const sys::pmix_proc_t,
+    _object: *mut c_void,
+    _done: sys::pmix_op_cbfunc_t,
+    _data: *mut c_void,
+) -> sys::pmix_status_t {
+    // SAFETY: PMIx names the client.
+    unsafe { report(proc, Report::Finalized) }
+}
+
+unsafe extern "C" fn abort(
+    proc: *const sys::pmix_proc_t,
+    _object: *mut c_void,
+    status: c_int,
+    message: *const c_char,
+    _targets: *mut sys::pmix_proc_t,
+    _targets_len: usize,
+    _done: sys::pmix_op_cbfunc_t,
+    _data: *mut c_void,
+) -> sys::pmix_status_t {
+    // SAFETY: PMIx names the client, and the message is a string or null.
+    unsafe {
+        let message = read_text(message).to_string_lossy().into();
+        report(proc, Report::Aborted { status, message })
+    }
+}
+
+unsafe extern "C" fn fence(
+    _members: *const sys::pmix_proc_t,
+    _members_len: usize,
+    _directives: *const sys::pmix_info_t,
+    _directives_len: usize,
+    _gathered: *mut c_char,
+    _len: usize,
+    _done: sys::pmix_modex_cbfunc_t,
+    _data: *mut c_void,
+) -> sys::pmix_status_t {
+    sys::PMIX_OPERATION_SUCCEEDED
+}
+
+unsafe extern "C" fn query(
+    _asker: *mut sys::pmix_proc_t,
+    queries: *mut sys::pmix_query_t,
+    len: usize,
+    done: sys::pmix_info_cbfunc_t,
+    data: *mut c_void,
+) -> sys::pmix_status_t {
+    let mut results = Vec::new();
+    // SAFETY: the queries, their keys and their qualifiers are valid during this call.
+    unsafe {
+        for query in elements(queries, len) {
+            let qualifiers = Value::read_infos(query.qualifiers, query.nqual);
+            let keys = until_null(query.keys).iter();
+            results
+                .extend(keys.filter_map(|&key| Host::get().answer(&read_text(key), &qualifiers)));
+        }
+        reply(
+            if results.is_empty() { sys::PMIX_ERR_NOT_FOUND } else { SUCCESS },
+            &results,
+            done,
+            data,
+        )
+    }
+}
+
+unsafe extern "C" fn group(
+    operation: sys::pmix_group_operation_t,
+    _name: *mut c_char,
+    members: *const sys::pmix_proc_t,
+    size: usize,
+    directives: *const sys::pmix_info_t,
+    len: usize,
+    done: sys::pmix_info_cbfunc_t,
+    data: *mut c_void,
+) -> sys::pmix_status_t {
+    if operation != sys::PMIX_GROUP_CONSTRUCT {
+        return sys::PMIX_OPERATION_SUCCEEDED;
+    }
+    // SAFETY: both lists are valid during this call.
+    unsafe {
+        let (members, directives) =
+            (Value::read_procs(members, size), Value::read_infos(directives, len));
+        reply(SUCCESS, &Host::get().construct(members, directives), done, data)
+    }
+}
+
+/// With this upcall present, the library itself removes the files that clients register, as
+/// Open MPI does its shared memory. It passes on only the other requests.
+unsafe extern "C" fn job_control(
+    _asker: *const sys::pmix_proc_t,
+    _targets: *const sys::pmix_proc_t,
+    _targets_len: usize,
+    _directives: *const sys::pmix_info_t,
+    _directives_len: usize,
+    _done: sys::pmix_info_cbfunc_t,
+    _data: *mut c_void,
+) -> sys::pmix_status_t {
+    sys::PMIX_ERR_NOT_SUPPORTED
+}
+
+/// # Safety
+/// `done` and `data` come from one upcall that has not been answered.
+unsafe fn reply(
+    status: sys::pmix_status_t,
+    results: &[Info],
+    done: sys::pmix_info_cbfunc_t,
+    data: *mut c_void,
+) -> sys::pmix_status_t {
+    unsafe extern "C" fn release(arena: *mut c_void) {
+        // SAFETY: PMIx hands back the box from below, once.
+        drop(unsafe { Box::from_raw(arena.cast::<Arena>()) });
+    }
+
+    let Some(done) = done else { return sys::PMIX_ERR_NOT_SUPPORTED };
+    let mut arena = Box::<Arena>::default();
+    let infos = arena.infos(results);
+    // SAFETY: the results live until PMIx releases them.
+    unsafe { done(status, infos, results.len(), data, Some(release), Box::into_raw(arena).cast()) };
+    SUCCESS
+}
