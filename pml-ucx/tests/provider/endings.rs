@@ -52,10 +52,13 @@ fn sends_to_a_killed_peer_fail() {
         a.send(dead, 0, SendBuffer::EMPTY, SendMode::Synchronous),
     ];
     send_until_stuck(&mut a, dead, &large[..4000]);
-    sends.push(a.send(dead, 0, SendBuffer::EMPTY, SendMode::Standard));
+    let queued = a.send(dead, 0, SendBuffer::EMPTY, SendMode::Standard);
     a.lose(dead);
+    assert!(a.result(queued).is_some(), "a card may still take it, but it must end");
     sends.push(a.send(dead, 0, SendBuffer::EMPTY, SendMode::Standard));
-    assert!(sends.iter().all(|&sent| a.result(sent) == Some(Err(Fault::PeerLost(dead)))));
+    for sent in sends {
+        assert_eq!(a.result(sent), Some(Err(Fault::PeerLost(dead))));
+    }
     assert_eq!(a.provider.flush(), []);
 }
 
@@ -112,7 +115,7 @@ impl Pack for Fatal {
 fn a_sender_killed_while_it_writes_leaves_nobody_waiting() {
     let [mut a, mut b, mut c] = processes();
     connect(&mut a, &mut b);
-    let shares_queue = !connect(&mut c, &mut b).contains("tcp");
+    let shares_queue = connect(&mut c, &mut b).contains("/memory");
     let (dead, target, (stopped, has_stopped)) = (a.id, b.id, mpsc::channel());
     std::thread::spawn(move || {
         let fatal = Fatal(stopped);

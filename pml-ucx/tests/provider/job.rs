@@ -24,8 +24,12 @@ pub fn processes<const N: usize>() -> [Process; N] {
 impl Process {
     pub fn start(index: u32) -> Self {
         static LOOPBACK_ONLY: Once = Once::new();
-        // SAFETY: every test comes here before it runs any C code that reads the environment.
-        LOOPBACK_ONLY.call_once(|| unsafe { std::env::set_var("UCX_NET_DEVICES", "lo") });
+        LOOPBACK_ONLY.call_once(|| {
+            if std::env::var_os("UCX_NET_DEVICES").is_none() {
+                // SAFETY: every test comes here before it runs C code that reads the environment.
+                unsafe { std::env::set_var("UCX_NET_DEVICES", "lo") }
+            }
+        });
         let parameters = Parameters::default();
         let id = PeerId { job: 1, index };
         let provider = Ucx.open(&Context { me: id, ..Context::alone(&parameters) }).unwrap();
