@@ -6,8 +6,12 @@ use tagweave_common::Device;
 pub type Setting = (&'static str, String);
 
 /// UCX leaves these transports out of an endpoint that reports failures, unless it is told so.
-const KEEP_LOCAL_TRANSPORTS: [(&str, &str); 2] =
-    [("MM_ERROR_HANDLING", "y"), ("CMA_MEMORY_INVALIDATE", "y")];
+const KEEP_LOCAL_TRANSPORTS: [(&str, &str); 3] = [
+    ("MM_ERROR_HANDLING", "y"),
+    ("CMA_MEMORY_INVALIDATE", "y"),
+    // The same, as UCX 1.13 wants it spelt.
+    ("MEMORY_INVALIDATE", "y"),
+];
 
 const TUNING: [(&str, &str); 1] = [
     // UCX 1.13's queue of 64 fills during a burst, and then both ends contend for its tail.

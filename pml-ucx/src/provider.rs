@@ -51,8 +51,10 @@ impl UcxProvider {
         for (name, value) in
             defaults::settings(&variables, &config.text(), &crate::ports(context.devices))
         {
-            config.set(name, &value).map_err(refuse)?;
-            made.push(format!("UCX_{name}={value}"));
+            // Newer versions refuse a name that they do not know.
+            if config.set(name, &value).is_ok() {
+                made.push(format!("UCX_{name}={value}"));
+            }
         }
         let scale = Scale { processes: context.job_size, per_node: context.local_size };
         let handle_errors = context.parameters.get(&ERROR_HANDLING);

@@ -14,6 +14,7 @@ pub struct Process {
     pub provider: Box<dyn Provider>,
     pub notices: Vec<Notice>,
     results: HashMap<u32, Result<Status, Fault>>,
+    handles: HashMap<u32, Handle>,
     next_token: u32,
 }
 
@@ -33,7 +34,8 @@ impl Process {
         let parameters = Parameters::default();
         let id = PeerId { job: 1, index };
         let provider = Ucx.open(&Context { me: id, ..Context::alone(&parameters) }).unwrap();
-        Self { id, provider, notices: Vec::new(), results: HashMap::new(), next_token: 0 }
+        let (notices, results, handles) = Default::default();
+        Self { id, provider, notices, results, handles, next_token: 0 }
     }
 
     /// Returns the way that reaches the peer.
@@ -58,20 +60,28 @@ impl Process {
         let source = from.map(|peer| Rank(peer.index));
         let pattern = Pattern { cid: LocalCid(0), source, tag: TagFilter::Exactly(Tag(tag)) };
         match self.provider.receive(&RecvOp { pattern, peer: from, buffer, token }) {
-            Ok(Received::Posted(_)) => {}
+            Ok(Received::Posted(handle)) => drop(self.handles.insert(token.0, handle)),
             Ok(Received::Done(status)) => drop(self.results.insert(token.0, Ok(status))),
             Err(fault) => drop(self.results.insert(token.0, Err(fault))),
         }
         token
     }
 
+    #[allow(dead_code, reason = "the other test program uses it")]
+    pub fn cancel(&mut self, receive: Token) {
+        if self.result(receive).is_none() {
+            self.provider.cancel(self.handles[&receive.0], receive);
+        }
+    }
+
     pub fn result(&self, token: Token) -> Option<Result<Status, Fault>> {
         self.results.get(&token.0).copied()
     }
 
-    pub fn poll(&mut self) {
+    /// Returns whether anything moved.
+    pub fn poll(&mut self) -> bool {
         let mut events = Events::default();
-        self.provider.progress(Effort::Thorough, &mut events);
+        let moved = self.provider.progress(Effort::Thorough, &mut events);
         for Completion { token, result } in events.completions {
             assert!(self.results.insert(token.0, result).is_none(), "{token:?} completed twice");
         }
@@ -81,6 +91,7 @@ impl Process {
             }
             self.notices.push(notice);
         }
+        moved
     }
 
     /// Gives up a peer and waits until nothing more comes from it.
@@ -104,7 +115,9 @@ pub fn run<const N: usize>(
     let start = Instant::now();
     while !done(&mut processes) {
         assert!(start.elapsed() < DEADLINE, "no end in sight");
-        processes.iter_mut().for_each(|process| process.poll());
+        for process in &mut processes {
+            process.poll();
+        }
     }
 }
 

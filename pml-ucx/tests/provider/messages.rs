@@ -79,3 +79,14 @@ fn an_address_of_another_kind_is_refused() {
         Peer { id: PeerId { job: 1, index: 1 }, address: b"tcp://127.0.0.1", same_node: true };
     assert!(a.provider.add_peer(&peer).unwrap_err().to_string().contains("not one of UCX"));
 }
+
+#[test]
+fn reporting_failures_does_not_cost_the_local_transports() {
+    let [mut a, b] = processes();
+    let details = a.provider.properties().details;
+    let (_, offered) = details.iter().find(|(name, _)| *name == "transports").unwrap();
+    let way = a.add(&b);
+    assert!(offered.contains('/') && way.contains('/'), "{way} of {offered}");
+    assert_eq!(way.contains("cma/"), offered.contains("cma/"), "{way} of {offered}");
+    assert_eq!(way.contains("sysv/") || way.contains("posix/"), offered.contains("sysv/"), "{way}");
+}
