@@ -1,0 +1,59 @@
+//! Which kernel and namespaces a process lives in, and what its processor is like.
+
+use std::fs;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde::{Deserialize, Serialize};
+use tagweave_common::parameters::{FromValue, Kind};
+use tagweave_common::{Error, Result};
+
+/// Tells whether two processes can see each other's sockets and process ids. Host names cannot:
+/// containers on one kernel have different ones, and copies of one image have the same.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Machine {
+    boot: Option<String>,
+    network_namespace: Option<u64>,
+    pid_namespace: Option<u64>,
+}
+
+impl Machine {
+    /// Where this process is. Without `/proc` it shares nothing with any other.
+    pub fn here() -> Self {
+        let namespace = |kind| Some(rustix::fs::stat(format!("/proc/self/ns/{kind}")).ok()?.st_ino);
+        Self {
+            boot: fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
+            network_namespace: namespace("net"),
+            pid_namespace: namespace("pid"),
+        }
+    }
+
+    /// Whether loopback and abstract sockets reach from one to the other.
+    pub fn shares_network_with(&self, other: &Self) -> bool {
+        self.shares(other, |machine| machine.network_namespace)
+    }
+
+    /// Whether a process id means the same in both.
+    pub fn shares_pids_with(&self, other: &Self) -> bool {
+        self.shares(other, |machine| machine.pid_namespace)
+    }
+
+    fn shares(&self, other: &Self, namespace: fn(&Self) -> Option<u64>) -> bool {
+        self.boot.is_some()
+            && self.boot == other.boot
+            && namespace(self).is_some_and(|own| namespace(other) == Some(own))
+    }
+}
+
+/// The size of a core's second-level cache, if the kernel tells it.
+pub fn core_cache_size() -> Option<usize> {
+    let text = fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok()?;
+    usize::from_value(Kind::Size { min: 1, max: usize::MAX }.parse(text.trim()).ok()?)
+}
+
+/// Bytes that nobody can guess.
+pub fn random() -> Result<[u8; 16]> {
+    let mut bytes = [0; 16];
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .map_err(|cause| Error::system("get random bytes", cause))?;
+    Ok(bytes)
+}

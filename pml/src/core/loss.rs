@@ -1,0 +1,289 @@
+//! What follows from a lost peer or a revoked communicator.
+//!
+//! A peer is first *lost*: nothing more is sent to it. Once the provider has taken in all that it
+//! sent, it is *drained*, and only then do receives fail. A peer that merely exited fails the
+//! operations that name it; one that *failed* also ends its communicators' collectives and
+//! any-source receives.
+
+use std::collections::{BTreeSet, HashMap};
+
+use tagweave_common::{Error, Fault, LocalCid, Loss, PeerId, Rank};
+
+use super::control::Control;
+use super::operations::{Doom, Kind, Operation};
+use super::{Core, Incoming, OpId};
+use crate::Members;
+
+/// How many members an any-source receive keeps an eye on. The launcher reports the others.
+const WILDCARD_WATCH: usize = 16;
+/// The longest reason that is passed on, in characters, so that it fits a control message.
+const LONGEST_REASON: usize = 200;
+
+#[derive(Default)]
+pub(super) struct Losses {
+    lost: HashMap<PeerId, Lost>,
+    /// The drained peers, oldest first.
+    drained: Vec<PeerId>,
+    failed: Vec<PeerId>,
+    /// What has been waited for since the last tick without an operation to show for it.
+    awaited: BTreeSet<PeerId>,
+    probed: Vec<(LocalCid, Option<PeerId>)>,
+    /// Whether a wait has come as far as sleeping with no other thread to send to it.
+    stranded: bool,
+}
+
+struct Lost {
+    loss: Loss,
+    drained: bool,
+    denounced: Vec<Members>,
+}
+
+impl Losses {
+    #[inline]
+    pub(super) fn any(&self) -> bool {
+        !self.drained.is_empty()
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.drained.len()
+    }
+
+    pub(super) fn is_lost(&self, peer: PeerId) -> bool {
+        self.lost.contains_key(&peer)
+    }
+
+    pub(super) fn is_drained(&self, peer: PeerId) -> bool {
+        self.lost.get(&peer).is_some_and(|lost| lost.drained)
+    }
+
+    pub(super) fn failed_among(&self, members: &Members) -> Vec<PeerId> {
+        self.failed.iter().copied().filter(|peer| members.rank_of(*peer).is_some()).collect()
+    }
+
+    pub(super) fn error(&self, peer: PeerId, rank: Option<Rank>) -> Error {
+        Error::PeerLost { rank: rank.unwrap_or(Rank(peer.index)), peer, how: self.how(peer).into() }
+    }
+
+    fn how(&self, peer: PeerId) -> &str {
+        match self.lost.get(&peer) {
+            Some(Lost { loss: Loss::Failed(how), .. }) => how,
+            _ => "has exited",
+        }
+    }
+}
+
+impl Core {
+    /// The peers that are lost and drained, oldest first. The list only grows.
+    pub fn lost_peers(&self) -> &[PeerId] {
+        &self.losses.drained
+    }
+
+    /// The error that says what became of a lost peer.
+    pub fn loss_error(&self, peer: PeerId, rank: Option<Rank>) -> Error {
+        self.losses.error(peer, rank)
+    }
+
+    /// Checks on `peers` at the next tick. A wait on anything but an operation calls this as it polls.
+    pub fn keep_an_eye_on(&mut self, peers: impl IntoIterator<Item = PeerId>) {
+        self.losses.awaited.extend(peers);
+    }
+
+    /// The members of a communicator that have failed. From now on they do not end its
+    /// any-source receives.
+    pub fn acknowledge_failures(&mut self, cid: LocalCid) -> Vec<PeerId> {
+        let Some(comm) = self.comms.get_mut(cid) else { return Vec::new() };
+        comm.acknowledged = comm.failed.len();
+        comm.failed.clone()
+    }
+
+    /// Ends every operation on a communicator, now and later, on all its members.
+    pub fn revoke(&mut self, cid: LocalCid) {
+        let Some(comm) = self.comms.get(cid).filter(|comm| !comm.revoked) else { return };
+        // Every member passes it on, so it reaches all even if the first dies while telling them.
+        // One that has freed the communicator has said its last word on it.
+        if let Some(id) = comm.id.filter(|_| !self.comms.closed.contains(&cid)) {
+            let others: Vec<PeerId> =
+                comm.everyone.iter().filter(|member| *member != self.me).collect();
+            others.into_iter().for_each(|member| self.send_control(member, &Control::Revoked(id)));
+        }
+        self.close_comm(cid);
+    }
+
+    pub(super) fn close_comm(&mut self, cid: LocalCid) {
+        let Some(comm) = self.comms.get_mut(cid) else { return };
+        comm.revoked = true;
+        self.comms.closed.insert(cid);
+        for id in self.pending_where(|operation| operation.cid == cid) {
+            self.condemn(id, Doom::Revoked);
+        }
+        self.discard_waiting(cid);
+    }
+
+    /// The error for an operation on a communicator that takes no more.
+    #[cold]
+    pub(super) fn closed_error(&mut self, cid: LocalCid) -> Error {
+        match self.comms.get(cid).filter(|comm| !comm.guarded).and_then(|comm| comm.failed.first())
+        {
+            Some(&peer) => self.explain(cid, false, Fault::PeerLost(peer)),
+            None => Error::Revoked,
+        }
+    }
+
+    /// Gives up a peer. A later report may still turn an exit into a failure.
+    pub(super) fn lose(&mut self, peer: PeerId, loss: Loss) {
+        match self.losses.lost.get_mut(&peer) {
+            Some(known) if known.loss == Loss::Exited && loss != Loss::Exited => {
+                known.loss = loss;
+                if known.drained {
+                    self.mourn(peer);
+                }
+            }
+            Some(_) => {}
+            None => {
+                self.losses.lost.insert(peer, Lost { loss, drained: false, denounced: Vec::new() });
+                self.log.say(format_args!("{peer} {}", self.losses.how(peer)));
+                for queued in self.forget_peer(peer) {
+                    self.complete(OpId(queued.send.token.0), Err(Fault::PeerLost(peer)));
+                }
+                self.provider.lose_peer(peer);
+            }
+        }
+    }
+
+    /// Fails the receives that a drained peer leaves without hope.
+    pub(super) fn mourn(&mut self, peer: PeerId) {
+        let Some(lost) = self.losses.lost.get_mut(&peer) else { return };
+        if !std::mem::replace(&mut lost.drained, true) {
+            self.losses.drained.push(peer);
+        }
+        if lost.loss != Loss::Exited && !self.losses.failed.contains(&peer) {
+            self.losses.failed.push(peer);
+            for (_, comm) in
+                self.comms.iter_mut().filter(|(_, comm)| comm.everyone.rank_of(peer).is_some())
+            {
+                comm.failed.push(peer);
+            }
+        }
+        for id in self.pending_where(is_unmatched_receive) {
+            let &Operation { cid, peer: source, tag, .. } = &self.operations[id.index()];
+            if let Some(lost) = self.obstacle(Incoming { cid, from: None, tag }, source) {
+                self.condemn(id, Doom::Lost(lost));
+            }
+        }
+    }
+
+    /// The lost peer that a receive from `source` must fail for, unless its message is here.
+    pub(super) fn obstacle(&self, incoming: Incoming, source: Option<PeerId>) -> Option<PeerId> {
+        source.filter(|source| self.losses.is_drained(*source)).or_else(|| {
+            let comm = self.comms.get(incoming.cid).filter(|comm| comm.guarded)?;
+            match source {
+                _ if incoming.is_collective() => comm.failed.first().copied(),
+                None => comm.failed.get(comm.acknowledged).copied(),
+                Some(_) => None,
+            }
+        })
+    }
+
+    /// As [`obstacle`](Self::obstacle), for a probe that found nothing and may be repeated.
+    pub(super) fn probe_obstacle(
+        &mut self,
+        incoming: Incoming,
+        source: Option<PeerId>,
+    ) -> Option<PeerId> {
+        let probed = &mut self.losses.probed;
+        if probed.len() < WILDCARD_WATCH && !probed.contains(&(incoming.cid, source)) {
+            probed.push((incoming.cid, source));
+        }
+        if !self.losses.any() {
+            return None;
+        }
+        let stranded = std::mem::take(&mut self.losses.stranded) && source.is_none();
+        self.obstacle(incoming, source)
+            .or_else(|| self.last_to_leave(incoming.cid).filter(|_| stranded))
+    }
+
+    /// Fails the any-source receives that nobody is left to send to. Only a lone thread that is
+    /// about to sleep may call this: otherwise the process could still send to itself.
+    pub(super) fn fail_hopeless_wildcards(&mut self) -> bool {
+        if !self.losses.any() {
+            return false;
+        }
+        self.losses.stranded = true;
+        let mut any = false;
+        for id in self
+            .pending_where(|operation| operation.peer.is_none() && is_unmatched_receive(operation))
+        {
+            if let Some(lost) = self.last_to_leave(self.operations[id.index()].cid) {
+                self.condemn(id, Doom::Lost(lost));
+                any = true;
+            }
+        }
+        any
+    }
+
+    /// One of a communicator's other members, if all of them are drained.
+    fn last_to_leave(&self, cid: LocalCid) -> Option<PeerId> {
+        let others = || {
+            self.comms
+                .get(cid)
+                .into_iter()
+                .flat_map(|comm| comm.peers.iter())
+                .filter(|peer| *peer != self.me)
+        };
+        others().all(|peer| self.losses.is_drained(peer)).then(|| others().last())?
+    }
+
+    /// Tells `members` that a collective of theirs has failed for want of `peer`. They may be
+    /// waiting for this process, which will not do its part.
+    pub(super) fn denounce(&mut self, peer: PeerId, members: &Members) {
+        let how = match self.losses.lost.get(&peer).map(|lost| &lost.loss) {
+            Some(Loss::Failed(how)) => how.chars().take(LONGEST_REASON).collect(),
+            _ => String::from("exited while a collective operation needed it"),
+        };
+        self.lose(peer, Loss::Failed(how.clone()));
+        let Some(lost) =
+            self.losses.lost.get_mut(&peer).filter(|lost| !lost.denounced.contains(members))
+        else {
+            return;
+        };
+        lost.denounced.push(members.clone());
+        let (me, message) = (self.me, Control::Missing { peer, how });
+        members
+            .iter()
+            .filter(|member| *member != me)
+            .for_each(|member| self.send_control(member, &message));
+    }
+
+    /// Asks the watch about every peer that has been waited on for a whole tick.
+    pub(super) fn check_awaited_peers(&mut self) {
+        let mut awaited = std::mem::take(&mut self.losses.awaited);
+        awaited.extend(self.exchanges.awaited_peers());
+        let mut sources: BTreeSet<_> = self.losses.probed.drain(..).collect();
+        for (_, operation) in
+            self.operations.iter_mut().filter(|(_, operation)| operation.outcome.is_none())
+        {
+            if std::mem::replace(&mut operation.aged, true) {
+                sources.insert((operation.cid, operation.peer));
+            }
+        }
+        let may_send = |peer: &PeerId| *peer != self.me && !self.losses.is_lost(*peer);
+        for (cid, source) in sources {
+            match (source, self.comms.get(cid)) {
+                (None, Some(comm)) => {
+                    awaited.extend(comm.peers.iter().filter(may_send).take(WILDCARD_WATCH))
+                }
+                _ => awaited.extend(source),
+            }
+        }
+        awaited.retain(may_send);
+        awaited.iter().for_each(|peer| self.want_card(*peer));
+        let traces = awaited.iter().filter_map(|peer| Some((*peer, self.peers.trace(*peer)?)));
+        for (peer, loss) in self.watch.check(traces) {
+            self.lose(peer, loss);
+        }
+    }
+}
+
+fn is_unmatched_receive(operation: &Operation) -> bool {
+    matches!(operation.kind, Kind::Receive { handle: Some(_), .. })
+}

@@ -1,0 +1,273 @@
+//! The state behind the lock, and the progress loop. Each file beside this one adds one concern.
+
+mod comms;
+mod control;
+mod exchange;
+mod loss;
+mod operations;
+mod peers;
+mod receive;
+mod retire;
+mod send;
+
+use std::fmt;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+use slab::Slab;
+use tagweave_common::{Arm, Context, Effort, Events, Log, Notice, PeerId, Provider, TagLayout};
+
+use self::comms::Comms;
+pub use self::comms::{CommSpec, RemoteCids};
+use self::control::ControlChannel;
+use self::exchange::Exchanges;
+pub use self::exchange::{Run, Word};
+use self::loss::Losses;
+use self::operations::{Finished, Operation};
+pub use self::operations::{OpId, Started};
+use self::peers::Peers;
+pub use self::receive::{Claimed, Incoming};
+use self::retire::CidPool;
+pub use self::send::Outgoing;
+use crate::parameters::{COMM_VERBOSE, COUNTERS};
+use crate::watch::Watch;
+use crate::{Inbox, News, Opened, Runtime};
+
+/// How often awaited peers are checked and freed communicators are emptied.
+pub(crate) const TICK: Duration = Duration::from_millis(100);
+
+/// What a poll counts towards the next thorough one, which costs system calls: it is due after
+/// 512 empty polls, 8 yields, or 4096 polls of a rank that is busy with messages.
+const THOROUGH_AT: u32 = 4096;
+const EMPTY_POLL: u32 = 8;
+const YIELD: u32 = 512;
+
+/// Everything that the layer's lock protects.
+pub struct Core {
+    /// First, so that it is dropped before the buffers that it may still point into.
+    provider: Box<dyn Provider>,
+    layout: TagLayout,
+    me: PeerId,
+    comms: Comms,
+    peers: Peers,
+    operations: Slab<Operation>,
+    finished: Finished,
+    events: Events,
+    control: ControlChannel,
+    exchanges: Exchanges,
+    cids: CidPool,
+    losses: Losses,
+    watch: Watch,
+    runtime: Box<dyn Runtime>,
+    inbox: Inbox,
+    counters: Counters,
+    polls: u32,
+    last_thorough: Duration,
+    last_tick: Duration,
+    sleepers: u32,
+    provider_name: &'static str,
+    log: Log,
+    comm_log: Log,
+    counter_log: Log,
+}
+
+/// What has passed through the provider, tagweave's own protocol aside.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Sends started.
+    pub messages_sent: u64,
+    /// Their bytes.
+    pub bytes_sent: u64,
+    /// Receives completed.
+    pub messages_received: u64,
+    /// Their bytes.
+    pub bytes_received: u64,
+    /// The most bytes that unmatched messages held at once, if the provider can tell.
+    pub unexpected_high_water: Option<usize>,
+    /// Remote CIDs that were asked of the launcher.
+    pub cid_lookups: u64,
+}
+
+impl Core {
+    pub(crate) fn new(
+        opened: Opened,
+        runtime: Box<dyn Runtime>,
+        inbox: Inbox,
+        context: &Context<'_>,
+    ) -> Self {
+        let properties = opened.provider.properties();
+        let log = |parameter| Log::new(context.parameters.get(parameter), context.me.index);
+        Self {
+            peers: Peers::new(opened.kind()),
+            provider: opened.provider,
+            layout: properties.layout,
+            me: context.me,
+            comms: Comms::default(),
+            operations: Slab::new(),
+            finished: Finished::default(),
+            events: Events::default(),
+            control: ControlChannel::default(),
+            exchanges: Exchanges::default(),
+            cids: CidPool::new(&properties, context.parameters),
+            losses: Losses::default(),
+            watch: opened.watch,
+            runtime,
+            inbox,
+            counters: Counters::default(),
+            polls: 0,
+            last_thorough: Duration::ZERO,
+            last_tick: coarse_now(),
+            sleepers: 0,
+            provider_name: opened.name,
+            log: context.log,
+            comm_log: log(&COMM_VERBOSE),
+            counter_log: log(&COUNTERS),
+        }
+    }
+
+    /// Moves messages once, without waiting. Returns whether anything moved.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        let mut moved = self.poll(Effort::Quick);
+        self.polls += if moved { 1 } else { EMPTY_POLL };
+        // The clock serves a program that polls now and then, and would never reach the count.
+        if self.polls >= THOROUGH_AT || (!moved && coarse_now() != self.last_thorough) {
+            moved |= self.progress_thoroughly();
+        } else if self.peers.has_backlog() || self.exchanges.is_active() || self.inbox.has_news() {
+            moved |= self.do_chores();
+        }
+        if moved && self.sleepers > 0 {
+            self.inbox.wake();
+        }
+        moved
+    }
+
+    /// The counters so far.
+    pub fn counters(&self) -> Counters {
+        Counters { unexpected_high_water: self.provider.unexpected_high_water(), ..self.counters }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, effort: Effort) -> bool {
+        let moved = self.provider.progress(effort, &mut self.events);
+        if self.events.is_empty() {
+            return moved;
+        }
+        for position in 0..self.events.completions.len() {
+            let completion = self.events.completions[position];
+            self.complete(OpId(completion.token.0), completion.result);
+        }
+        self.events.completions.clear();
+        if !self.events.notices.is_empty() {
+            self.read_notices();
+        }
+        true
+    }
+
+    #[cold]
+    fn progress_thoroughly(&mut self) -> bool {
+        let now = coarse_now();
+        (self.polls, self.last_thorough) = (0, now);
+        let moved = self.poll(Effort::Thorough) | self.do_chores() | self.read_control();
+        if now - self.last_tick >= TICK {
+            self.last_tick = now;
+            self.empty_closed_comms();
+            self.check_awaited_peers();
+        }
+        moved
+    }
+
+    #[inline(never)]
+    fn do_chores(&mut self) -> bool {
+        self.read_news()
+            | self.retry_backlog()
+            | (self.exchanges.is_active() && self.read_control())
+    }
+
+    #[cold]
+    fn read_notices(&mut self) {
+        for notice in std::mem::take(&mut self.events.notices) {
+            match notice {
+                Notice::AddressWanted(peer) => self.want_peer(peer),
+                Notice::WhoIs(cid, rank) => self.identify(cid, rank),
+                Notice::Lost(peer, loss) => self.lose(peer, loss),
+                Notice::Drained(peer) => self.mourn(peer),
+            }
+        }
+    }
+
+    fn read_news(&mut self) -> bool {
+        let any = self.inbox.has_news();
+        for news in if any { self.inbox.take() } else { Vec::new() } {
+            match news {
+                News::Card { peer, card, same_node } => self.take_card(peer, card, same_node),
+                News::Cid { group, peer, cid } => self.take_cid(group, peer, cid),
+                News::Lost(peer, loss) => self.lose(peer, loss),
+            }
+        }
+        any
+    }
+
+    pub(crate) fn count_yield(&mut self) {
+        self.polls += YIELD;
+    }
+
+    /// Unless the answer is [`Arm::Busy`], the caller sleeps and then calls [`wake_up`](Self::wake_up).
+    pub(crate) fn fall_asleep(&mut self, descriptors: &mut Vec<RawFd>, other_threads: bool) -> Arm {
+        let busy = self.read_control() | (!other_threads && self.fail_hopeless_wildcards());
+        let mut arm = if busy { Arm::Busy } else { self.provider.arm(descriptors) };
+        if self.peers.is_refused() {
+            arm = arm.max(Arm::PollOnly);
+        }
+        self.polls = THOROUGH_AT;
+        self.sleepers += u32::from(arm != Arm::Busy);
+        arm
+    }
+
+    pub(crate) fn wake_up(&mut self) {
+        self.sleepers -= 1;
+        self.polls = THOROUGH_AT;
+    }
+
+    pub(crate) fn is_flushed(&mut self) -> bool {
+        let mut owed = self.provider.flush();
+        owed.retain(|peer| !self.losses.is_lost(*peer));
+        let flushed = owed.is_empty() && !self.peers.has_backlog() && self.control.is_flushed();
+        self.keep_an_eye_on(owed);
+        flushed
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        self.counter_log.say(format_args!(
+            "counters of {}: {}",
+            self.provider_name,
+            self.counters()
+        ));
+    }
+}
+
+impl fmt::Display for Counters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            messages_sent, bytes_sent, messages_received, bytes_received, cid_lookups, ..
+        } = self;
+        write!(f, "sent {messages_sent} messages ({bytes_sent} bytes), ")?;
+        write!(
+            f,
+            "received {messages_received} ({bytes_received} bytes), {cid_lookups} CID lookups"
+        )?;
+        self.unexpected_high_water
+            .map_or(Ok(()), |bytes| write!(f, ", at most {bytes} unexpected bytes"))
+    }
+}
+
+/// The time of the last scheduler tick, which is several times cheaper to read than the time.
+#[inline]
+fn coarse_now() -> Duration {
+    let now = clock_gettime(ClockId::MonotonicCoarse);
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}

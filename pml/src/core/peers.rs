@@ -1,0 +1,190 @@
+//! The processes that this one has had to do with: their cards, and the sends that wait for them.
+
+use std::collections::VecDeque;
+
+use tagweave_common::{LocalCid, Loss, Peer, PeerId, PeerMap, Rank};
+
+use super::Core;
+use super::send::Queued;
+use crate::card::Card;
+use crate::watch::Trace;
+
+pub(super) struct Peers {
+    contacts: PeerMap<Contact>,
+    /// The peers whose `in_backlog` is set.
+    backlog: Vec<PeerId>,
+    /// Whether the provider has turned a queued send away since the last round of retries.
+    refused: bool,
+    own_kind: String,
+}
+
+#[derive(Default)]
+struct Contact {
+    /// Added, and nothing is queued: the one thing that a send checks.
+    ready: bool,
+    added: bool,
+    /// Whether to add it when its card comes. A peer that is only watched is not added.
+    wanted: bool,
+    in_backlog: bool,
+    same_node: bool,
+    card: Option<Card>,
+    queue: VecDeque<Queued>,
+    /// The provider's questions that this peer is the answer to.
+    introductions: Vec<(LocalCid, Rank)>,
+}
+
+impl Peers {
+    pub(super) fn new(own_kind: String) -> Self {
+        Self { contacts: PeerMap::default(), backlog: Vec::new(), refused: false, own_kind }
+    }
+
+    #[inline]
+    pub(super) fn is_ready(&self, peer: PeerId) -> bool {
+        self.contacts.get(peer).is_some_and(|contact| contact.ready)
+    }
+
+    #[inline]
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    pub(super) fn is_refused(&self) -> bool {
+        self.refused
+    }
+
+    pub(super) fn note_refusal(&mut self) {
+        self.refused = true;
+    }
+
+    pub(super) fn trace(&self, peer: PeerId) -> Option<&Trace> {
+        Some(&self.contacts.get(peer)?.card.as_ref()?.trace)
+    }
+
+    /// Queues a send. Returns whether it is the first in line.
+    pub(super) fn push(&mut self, queued: Queued) -> bool {
+        let peer = queued.send.peer;
+        let contact = self.contacts.get_or_insert_with(peer, Contact::default);
+        contact.queue.push_back(queued);
+        contact.ready = false;
+        if !std::mem::replace(&mut contact.in_backlog, true) {
+            self.backlog.push(peer);
+        }
+        contact.queue.len() == 1
+    }
+
+    pub(super) fn next_to_send(&self, peer: PeerId) -> Option<Queued> {
+        self.contacts.get(peer).filter(|contact| contact.added)?.queue.front().copied()
+    }
+
+    pub(super) fn pop(&mut self, peer: PeerId) {
+        if let Some(contact) = self.contacts.get_mut(peer) {
+            contact.queue.pop_front();
+            contact.ready = contact.queue.is_empty();
+        }
+    }
+
+    /// Starts a round of retries. Each peer is then given to [`keep_in_backlog`](Self::keep_in_backlog).
+    pub(super) fn take_backlog(&mut self) -> Vec<PeerId> {
+        self.refused = false;
+        std::mem::take(&mut self.backlog)
+    }
+
+    pub(super) fn keep_in_backlog(&mut self, peer: PeerId) {
+        if let Some(contact) = self.contacts.get_mut(peer) {
+            contact.in_backlog = !contact.queue.is_empty();
+            self.backlog.extend(contact.in_backlog.then_some(peer));
+        }
+    }
+}
+
+impl Core {
+    /// Adds a peer to the provider, once its card is here.
+    pub(super) fn want_peer(&mut self, peer: PeerId) {
+        if self.losses.is_lost(peer) {
+            return;
+        }
+        let contact = self.peers.contacts.get_or_insert_with(peer, Contact::default);
+        let asked = std::mem::replace(&mut contact.wanted, true);
+        if contact.card.is_some() {
+            self.add_peer(peer);
+        } else if !asked {
+            self.runtime.request_card(peer, &self.inbox);
+        }
+    }
+
+    /// Fetches the card of a peer that is to be watched.
+    pub(super) fn want_card(&mut self, peer: PeerId) {
+        if self.peers.contacts.get(peer).is_none() {
+            self.peers.contacts.get_or_insert_with(peer, Contact::default);
+            self.runtime.request_card(peer, &self.inbox);
+        }
+    }
+
+    pub(super) fn take_card(
+        &mut self,
+        peer: PeerId,
+        card: Result<Vec<u8>, String>,
+        same_node: bool,
+    ) {
+        let Some(contact) =
+            self.peers.contacts.get_mut(peer).filter(|contact| contact.card.is_none())
+        else {
+            return;
+        };
+        match card.and_then(|bytes| Card::read(&bytes, &self.peers.own_kind)) {
+            Ok(card) => {
+                (contact.card, contact.same_node) = (Some(card), same_node);
+                if contact.wanted {
+                    self.add_peer(peer);
+                }
+            }
+            Err(why) => self.lose(peer, Loss::Failed(why)),
+        }
+    }
+
+    /// Answers the provider's question of who is behind a rank.
+    pub(super) fn identify(&mut self, cid: LocalCid, rank: Rank) {
+        let peer = self.comms.get(cid).and_then(|comm| comm.peers.get(rank));
+        match peer.filter(|peer| !self.losses.is_lost(*peer)) {
+            Some(peer) => {
+                self.peers
+                    .contacts
+                    .get_or_insert_with(peer, Contact::default)
+                    .introductions
+                    .push((cid, rank));
+                self.want_peer(peer);
+            }
+            None => self.provider.introduce(cid, rank, None),
+        }
+    }
+
+    fn add_peer(&mut self, peer: PeerId) {
+        let Some(contact) = self.peers.contacts.get_mut(peer) else { return };
+        if let (false, Some(card)) = (contact.added, &mut contact.card) {
+            let address = std::mem::take(&mut card.address);
+            match self.provider.add_peer(&Peer {
+                id: peer,
+                address: &address,
+                same_node: contact.same_node,
+            }) {
+                Ok(way) => self.log.say(format_args!("reaches {peer} through {way}")),
+                Err(why) => {
+                    return self.lose(peer, Loss::Failed(format!("cannot be reached: {why}")));
+                }
+            }
+            (contact.added, contact.ready) = (true, contact.queue.is_empty());
+        }
+        for (cid, rank) in contact.introductions.drain(..) {
+            self.provider.introduce(cid, rank, Some(peer));
+        }
+    }
+
+    /// Forgets a lost peer, and returns the sends that waited for it.
+    pub(super) fn forget_peer(&mut self, peer: PeerId) -> VecDeque<Queued> {
+        let contact = self.peers.contacts.remove(peer).unwrap_or_default();
+        for (cid, rank) in contact.introductions {
+            self.provider.introduce(cid, rank, None);
+        }
+        contact.queue
+    }
+}

@@ -1,0 +1,173 @@
+//! Receives and probes.
+
+use tagweave_common::{
+    Fault, Found, Handle, LocalCid, Pattern, PeerId, Rank, Received, RecvBuffer, RecvOp, Result,
+    Status, Tag, TagFilter,
+};
+
+use super::operations::{Doom, Kind, Operation, Owner};
+use super::{Core, OpId, Started};
+
+/// The messages that a front end asks for.
+#[derive(Clone, Copy, Debug)]
+pub struct Incoming {
+    /// The communicator.
+    pub cid: LocalCid,
+    /// The sender, or `None` for any.
+    pub from: Option<Rank>,
+    /// The tag, or `None` for any that is not negative.
+    pub tag: Option<Tag>,
+}
+
+/// A message that a matched probe took. It must be received or discarded.
+#[derive(Debug)]
+pub struct Claimed {
+    /// What it is.
+    pub status: Status,
+    cid: LocalCid,
+    handle: Handle,
+}
+
+impl Core {
+    /// Starts a receive.
+    #[inline(always)]
+    pub fn receive(&mut self, incoming: Incoming, buffer: RecvBuffer) -> Result<Started> {
+        let (pattern, peer) = self.pattern(incoming)?;
+        let receive = RecvOp { pattern, peer, buffer, token: self.next_id().token() };
+        let answer = self.provider.receive(&receive);
+        let started = self.begin_receive(answer, incoming, peer, buffer.capacity())?;
+        if let Started::Pending(id) = started
+            && self.losses.any()
+            && let Some(lost) = self.obstacle(incoming, peer)
+        {
+            self.condemn(id, Doom::Lost(lost));
+        }
+        Ok(started)
+    }
+
+    /// The message that a receive would get now, if there is one.
+    pub fn probe(&mut self, incoming: Incoming) -> Result<Option<Status>> {
+        let (pattern, peer) = self.pattern(incoming)?;
+        let found = self.provider.probe(&pattern, peer);
+        let status = self.judge_probe(found, incoming, peer)?;
+        Ok(status.map(|status| Status { tag: incoming.tag.unwrap_or(status.tag), ..status }))
+    }
+
+    /// As [`probe`](Self::probe), but no other receive can get the message.
+    pub fn claim(&mut self, incoming: Incoming) -> Result<Option<Claimed>> {
+        let (pattern, peer) = self.pattern(incoming)?;
+        let found = self.provider.claim(&pattern, peer);
+        Ok(self.judge_probe(found, incoming, peer)?.map(|Found { status, handle }| Claimed {
+            status: Status { tag: incoming.tag.unwrap_or(status.tag), ..status },
+            cid: incoming.cid,
+            handle,
+        }))
+    }
+
+    /// Starts to receive a claimed message.
+    pub fn receive_claimed(&mut self, message: Claimed, buffer: RecvBuffer) -> Result<Started> {
+        let Claimed { status, cid, handle } = message;
+        let peer = self.comms.get(cid).and_then(|comm| comm.peers.get(status.source));
+        let answer = self.provider.receive_claimed(handle, buffer, self.next_id().token());
+        let incoming = Incoming { cid, from: Some(status.source), tag: Some(status.tag) };
+        let started = self.begin_receive(answer, incoming, peer, buffer.capacity())?;
+        if let Started::Pending(id) = started {
+            self.operations[id.index()].kind =
+                Kind::Receive { capacity: buffer.capacity(), handle: None };
+        }
+        Ok(started)
+    }
+
+    /// Drops a claimed message, which completes its sender.
+    pub fn discard(&mut self, message: Claimed) {
+        self.receive_internally(message.cid, message.handle, RecvBuffer::EMPTY, Owner::Nobody).ok();
+    }
+
+    /// Drops every message that waits on `cid`.
+    pub(super) fn discard_waiting(&mut self, cid: LocalCid) {
+        for tag in [TagFilter::AnyUser, TagFilter::AnyInternal] {
+            while let Ok(Some(Found { status, handle })) =
+                self.provider.claim(&Pattern { cid, source: None, tag }, None)
+            {
+                self.discard(Claimed { status, cid, handle });
+            }
+        }
+    }
+
+    /// Receives a claimed message for this layer. Returns the operation, unless it is complete.
+    pub(super) fn receive_internally(
+        &mut self,
+        cid: LocalCid,
+        message: Handle,
+        buffer: RecvBuffer,
+        owner: Owner,
+    ) -> Result<Option<OpId>, Fault> {
+        Ok(match self.provider.receive_claimed(message, buffer, self.next_id().token())? {
+            Received::Done(_) => None,
+            Received::Posted(_) => {
+                let kind = Kind::Receive { capacity: buffer.capacity(), handle: None };
+                Some(self.record(Operation { owner, ..Operation::new(kind, cid, None, None) }))
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn pattern(
+        &mut self,
+        Incoming { cid, from, tag }: Incoming,
+    ) -> Result<(Pattern, Option<PeerId>)> {
+        let comm = self.comms.expect(cid)?;
+        let peer = from.map(|rank| comm.peer(rank)).transpose()?;
+        let tag = match tag {
+            Some(tag) => TagFilter::Exactly(self.wire_tag(tag)?),
+            None => TagFilter::AnyUser,
+        };
+        if comm.revoked {
+            return Err(self.closed_error(cid));
+        }
+        Ok((Pattern { cid, source: from, tag }, peer))
+    }
+
+    #[inline(always)]
+    fn begin_receive(
+        &mut self,
+        answer: Result<Received, Fault>,
+        incoming: Incoming,
+        peer: Option<PeerId>,
+        capacity: usize,
+    ) -> Result<Started> {
+        let Incoming { cid, tag, .. } = incoming;
+        match answer {
+            Ok(Received::Done(status)) => self.accept(status, tag, capacity).map(Started::Done),
+            Ok(Received::Posted(handle)) => {
+                let kind = Kind::Receive { capacity, handle: Some(handle) };
+                Ok(Started::Pending(self.record(Operation::new(kind, cid, peer, tag))))
+            }
+            Err(fault) => Err(self.explain(cid, incoming.is_collective(), fault)),
+        }
+    }
+
+    /// A probe that finds nothing fails if nothing can come.
+    fn judge_probe<T>(
+        &mut self,
+        found: Result<Option<T>, Fault>,
+        incoming: Incoming,
+        peer: Option<PeerId>,
+    ) -> Result<Option<T>> {
+        let fault = match found {
+            Ok(Some(found)) => return Ok(Some(found)),
+            Ok(None) => match self.probe_obstacle(incoming, peer) {
+                Some(lost) => Fault::PeerLost(lost),
+                None => return Ok(None),
+            },
+            Err(fault) => fault,
+        };
+        Err(self.explain(incoming.cid, incoming.is_collective(), fault))
+    }
+}
+
+impl Incoming {
+    pub(super) fn is_collective(&self) -> bool {
+        self.tag.is_some_and(|tag| tag.0 < 0)
+    }
+}

@@ -1,0 +1,150 @@
+//! Sends: straight to the provider, or into the peer's queue while something is missing.
+
+use tagweave_common::{
+    Envelope, Error, Fault, LocalCid, PeerId, Rank, Result, SendBuffer, SendMode, SendOp, Sent,
+    Status, Tag,
+};
+
+use super::operations::{Doom, Kind, Operation};
+use super::{Core, OpId, Started};
+
+/// A send as a front end asks for it.
+#[derive(Clone, Copy, Debug)]
+pub struct Outgoing {
+    /// The communicator.
+    pub cid: LocalCid,
+    /// The receiver.
+    pub to: Rank,
+    /// The tag, which is negative for a collective's message.
+    pub tag: Tag,
+    /// The payload.
+    pub buffer: SendBuffer,
+    /// When it completes.
+    pub mode: SendMode,
+    /// Whether the caller waits for it at once.
+    pub awaited: bool,
+}
+
+/// A send that waits for an address, a CID or room.
+#[derive(Clone, Copy)]
+pub(super) struct Queued {
+    pub(super) send: SendOp,
+    /// The communicator's id and the receiver's rank, if the envelope still lacks its CID.
+    pub(super) unresolved: Option<(u64, Rank)>,
+}
+
+impl Core {
+    /// Starts a send.
+    #[inline(always)]
+    pub fn send(&mut self, outgoing: Outgoing) -> Result<Started> {
+        let Outgoing { cid, to, tag, buffer, mode, awaited } = outgoing;
+        let comm = self.comms.expect(cid)?;
+        let peer = comm.peer(to)?;
+        let remote = comm.table.get(to);
+        let envelope = Envelope {
+            cid: remote.unwrap_or_default(),
+            source: comm.rank,
+            tag: self.wire_tag(tag)?,
+        };
+        if comm.revoked {
+            return Err(self.closed_error(cid));
+        }
+        let send = SendOp { peer, envelope, buffer, mode, awaited, token: self.next_id().token() };
+        self.counters.messages_sent += 1;
+        self.counters.bytes_sent += buffer.len() as u64;
+        let answer = if remote.is_some() { self.offer(&send) } else { Ok(Sent::TryAgain) };
+        match answer {
+            Ok(Sent::Done) => Ok(Started::Done(Status::default())),
+            Ok(Sent::Posted) => Ok(Started::Pending(self.record(Operation::new(
+                Kind::Send,
+                cid,
+                Some(peer),
+                Some(tag),
+            )))),
+            Ok(Sent::TryAgain) => Ok(Started::Pending(self.postpone(send, cid, to, tag))),
+            Err(fault) => Err(self.explain(cid, tag.0 < 0, fault)),
+        }
+    }
+
+    /// A tag as the provider gets it.
+    #[inline(always)]
+    pub(super) fn wire_tag(&self, tag: Tag) -> Result<Tag> {
+        let max = self.layout.max_tag();
+        if tag > max { Err(Error::TagOutOfRange { tag, max }) } else { Ok(self.layout.fold(tag)) }
+    }
+
+    /// Hands a send to the provider, unless it would overtake one in the peer's queue.
+    #[inline(always)]
+    pub(super) fn offer(&mut self, send: &SendOp) -> Result<Sent, Fault> {
+        if self.peers.is_ready(send.peer) { self.provider.send(send) } else { Ok(Sent::TryAgain) }
+    }
+
+    #[cold]
+    fn postpone(&mut self, send: SendOp, cid: LocalCid, to: Rank, tag: Tag) -> OpId {
+        let id = self.record(Operation::new(Kind::Send, cid, Some(send.peer), Some(tag)));
+        let comm = self.comms.get(cid).filter(|comm| comm.table.get(to).is_none());
+        let unresolved = comm.and_then(|comm| comm.id).map(|comm| (comm, to));
+        if unresolved.is_some() && !self.losses.is_lost(send.peer) {
+            self.look_up_cid(cid, to, send.peer);
+        }
+        self.enqueue(Queued { send, unresolved });
+        id
+    }
+
+    /// Queues a send whose operation has been recorded, and sends it at once if it can.
+    pub(super) fn enqueue(&mut self, queued: Queued) {
+        let peer = queued.send.peer;
+        if self.losses.is_lost(peer) {
+            return self.complete(OpId(queued.send.token.0), Err(Fault::PeerLost(peer)));
+        }
+        if self.peers.push(queued) {
+            self.want_peer(peer);
+            self.read_news();
+            self.drain_queue(peer);
+        }
+    }
+
+    /// Offers every peer's queued sends again.
+    pub(super) fn retry_backlog(&mut self) -> bool {
+        let mut moved = false;
+        for peer in self.peers.take_backlog() {
+            moved |= self.drain_queue(peer);
+            self.peers.keep_in_backlog(peer);
+        }
+        moved
+    }
+
+    fn drain_queue(&mut self, peer: PeerId) -> bool {
+        let mut moved = false;
+        while let Some(Queued { mut send, unresolved }) = self.peers.next_to_send(peer) {
+            let id = OpId(send.token.0);
+            let mut answer = None;
+            if let Some((comm, rank)) = unresolved {
+                match self.comms.with_id(comm).map(|(_, comm)| (comm.table.get(rank), comm.revoked))
+                {
+                    Some((Some(remote), _)) => send.envelope.cid = remote,
+                    Some((None, false)) => break,
+                    Some((None, true)) | None => {
+                        self.condemn(id, Doom::Revoked);
+                        answer = Some(Err(Fault::Cancelled));
+                    }
+                }
+            }
+            let outcome = match answer.unwrap_or_else(|| self.provider.send(&send)) {
+                Ok(Sent::TryAgain) => {
+                    self.peers.note_refusal();
+                    break;
+                }
+                Ok(Sent::Posted) => None,
+                Ok(Sent::Done) => Some(Ok(Status::default())),
+                Err(fault) => Some(Err(fault)),
+            };
+            self.peers.pop(peer);
+            moved = true;
+            if let Some(outcome) = outcome {
+                self.complete(id, outcome);
+            }
+        }
+        moved
+    }
+}

@@ -1,0 +1,59 @@
+//! The components that a process can choose among, and all their parameters.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use tagweave_common::parameters::Spec;
+use tagweave_common::{Component, Device, Parameters, Result};
+
+/// A list of components. The default holds the built-in ones.
+#[derive(Clone)]
+pub struct Registry {
+    components: Vec<Arc<dyn Component>>,
+}
+
+impl Default for Registry {
+    fn default() -> Self {
+        Self { components: vec![] }
+    }
+}
+
+impl Registry {
+    /// Adds a component of your own.
+    ///
+    /// # Safety
+    /// Its provider must not touch an operation's buffer once that operation has completed.
+    /// Callers' memory safety rests on that, and no type enforces it.
+    #[allow(unsafe_code)]
+    pub unsafe fn with(mut self, component: impl Component + 'static) -> Self {
+        self.components.push(Arc::new(component));
+        self
+    }
+
+    /// Every component.
+    pub fn components(&self) -> impl Iterator<Item = &dyn Component> {
+        self.components.iter().map(|component| &**component)
+    }
+
+    /// Every parameter that the layer and the components read.
+    pub fn specs(&self) -> Vec<&'static Spec> {
+        let mut specs = crate::parameters::all();
+        specs.extend(tagweave_host::parameters());
+        specs.extend(self.components().flat_map(Component::parameters));
+        specs.sort_by_key(|spec| spec.name);
+        specs.dedup_by_key(|spec| spec.name);
+        specs
+    }
+
+    /// The parameters as files and the environment set them.
+    pub fn load_parameters(&self, tune: Option<&Path>) -> Result<Parameters> {
+        let mut parameters = Parameters::new(self.specs());
+        parameters.load(tune)?;
+        Ok(parameters)
+    }
+
+    /// This node's RDMA ports, as [`Context::devices`](tagweave_common::Context::devices) wants them.
+    pub fn devices(&self, _parameters: &Parameters, _local_rank: u32) -> Vec<Device> {
+        Vec::new()
+    }
+}

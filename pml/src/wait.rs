@@ -1,0 +1,143 @@
+//! What a rank does between two polls: spin, give way, or sleep.
+
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tagweave_common::{Arm, Parameters};
+
+use crate::Pml;
+use crate::core::TICK;
+use crate::parameters::SPIN;
+
+/// Polls between two looks at the clock.
+const POLLS_PER_LOOK: u32 = 64;
+/// Most messages come within this time, so no system call is made before it.
+const PURE_SPIN: Duration = Duration::from_micros(20);
+/// A yield that took longer than this ran another thread.
+const SWITCH: Duration = Duration::from_micros(2);
+/// A yield that took longer than this ran a thread that does not yield back.
+const TIME_SLICE: Duration = Duration::from_micros(700);
+/// How long to sleep rather than yield after that. The scheduler favours a sleeper that wakes.
+const SHY_PERIOD: Duration = Duration::from_millis(100);
+/// The longest sleep when work may come unannounced.
+pub(crate) const LONGEST_NAP: Duration = Duration::from_millis(1);
+
+/// What this process has learnt about who else wants its core.
+pub(crate) struct Pace {
+    spin: Duration,
+    crowded: AtomicBool,
+    origin: Instant,
+    /// In nanoseconds from `origin`.
+    shy_until: AtomicU64,
+}
+
+impl Pace {
+    pub(crate) fn new(parameters: &Parameters) -> Self {
+        Self {
+            spin: parameters.get(&SPIN),
+            crowded: false.into(),
+            origin: Instant::now(),
+            shy_until: 0.into(),
+        }
+    }
+
+    fn is_shy(&self, now: Instant) -> bool {
+        ((now - self.origin).as_nanos() as u64) < self.shy_until.load(Relaxed)
+    }
+
+    /// Yields, and learns from how long that took.
+    fn give_way(&self, before: Instant) {
+        std::thread::yield_now();
+        let after = Instant::now();
+        let away = after - before;
+        self.crowded.store((SWITCH..TIME_SLICE).contains(&away), Relaxed);
+        if away >= TIME_SLICE {
+            self.shy_until.store((after + SHY_PERIOD - self.origin).as_nanos() as u64, Relaxed);
+        }
+    }
+}
+
+/// One wait in progress. A front end with a loop of its own calls [`pause`](Self::pause) in it.
+#[derive(Debug, Default)]
+pub struct Waiter {
+    polls: u32,
+    idle_since: Option<Instant>,
+    sleeps: u32,
+}
+
+impl Waiter {
+    /// Lets time pass, no further than `deadline`, after a poll that `moved` something or not.
+    /// The caller must not hold the lock.
+    #[inline]
+    pub fn pause(&mut self, pml: &Pml, moved: bool, deadline: Option<Instant>) {
+        if moved {
+            *self = Self::default();
+            return;
+        }
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(POLLS_PER_LOOK)
+            || self.sleeps > 0
+            || pml.pace.crowded.load(Relaxed)
+        {
+            self.idle(pml, deadline);
+        }
+    }
+
+    #[cold]
+    fn idle(&mut self, pml: &Pml, deadline: Option<Instant>) {
+        let (pace, now) = (&pml.pace, Instant::now());
+        let idle = now - *self.idle_since.get_or_insert(now);
+        let crowded = pace.crowded.load(Relaxed);
+        if idle < PURE_SPIN.min(pace.spin) && !crowded {
+            return;
+        }
+        if idle < pace.spin && self.sleeps == 0 && !pace.is_shy(now) {
+            pace.give_way(now);
+            if crowded {
+                pml.lock().count_yield();
+            }
+        } else {
+            self.sleep(
+                pml,
+                idle,
+                deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(now)),
+            );
+        }
+    }
+
+    fn sleep(&mut self, pml: &Pml, idle: Duration, most: Duration) {
+        let mut descriptors = vec![pml.inbox.descriptor()];
+        let shared = pml.core.is_shared();
+        let longest = match pml.lock().fall_asleep(&mut descriptors, shared) {
+            Arm::Busy => None,
+            // A nap in proportion to the wait so far adds little to it.
+            Arm::PollOnly => Some((idle / 8).min(LONGEST_NAP)),
+            // A sender makes no fence before it looks for sleepers, so it can miss one that has
+            // only just lain down; and another thread's progress may disarm the provider.
+            Arm::Sleep if self.sleeps == 0 || shared => Some(LONGEST_NAP),
+            Arm::Sleep => Some(TICK),
+        };
+        let Some(longest) = longest else { return std::thread::yield_now() };
+        if wait_readable(&descriptors, longest.min(most)) {
+            pml.inbox.silence();
+        }
+        self.sleeps += 1;
+        pml.lock().wake_up();
+    }
+}
+
+/// Sleeps until a descriptor is readable, a signal comes or the time is up. Returns whether the
+/// first descriptor is readable.
+#[allow(unsafe_code)]
+fn wait_readable(descriptors: &[RawFd], timeout: Duration) -> bool {
+    // SAFETY: `poll` only looks; a descriptor that another thread has closed just ends the sleep.
+    let borrow = |descriptor: &RawFd| unsafe { BorrowedFd::borrow_raw(*descriptor) };
+    let mut set: Vec<_> = descriptors
+        .iter()
+        .map(|descriptor| PollFd::from_borrowed_fd(borrow(descriptor), PollFlags::IN))
+        .collect();
+    poll(&mut set, Timespec::try_from(timeout).ok().as_ref()).is_ok()
+        && !set[0].revents().is_empty()
+}

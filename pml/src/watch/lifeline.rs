@@ -1,0 +1,155 @@
+//! Asks another host's kernel whether it is there, and whether one of its processes is.
+//!
+//! Each process holds two ports and never serves them. The *closed* one refuses every connection
+//! for as long as the host is up. The *open* one refuses only once the process has ended.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use socket2::Socket;
+use tagweave_common::{Context, Loss, Result};
+use tagweave_host::{Endpoint, Network, Reach, dial};
+
+use crate::parameters::HOST_TIMEOUT;
+
+/// How long the answers to one round of connections may take.
+const ROUND: Duration = Duration::from_millis(300);
+/// Silence counts only over several rounds, since this process may itself have been stopped.
+const SILENT_ROUNDS: u32 = 3;
+
+pub(super) struct Lifeline {
+    network: Network,
+    ports: Ports,
+    timeout: Duration,
+    _held: [Socket; 2],
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Ports {
+    endpoint: Endpoint,
+    loopback_only: bool,
+    open: u16,
+    closed: u16,
+}
+
+impl Lifeline {
+    pub(super) fn new(context: &Context<'_>) -> Result<Self> {
+        let network = Network::survey(context.parameters)?;
+        let reach = if context.one_machine { Reach::Loopback } else { Reach::Everywhere };
+        let (listener, open) = network.bind(reach, Some(1))?;
+        let (holder, closed) = network.bind(reach, None)?;
+        let ports = Ports {
+            endpoint: network.endpoint(),
+            loopback_only: context.one_machine,
+            open,
+            closed,
+        };
+        Ok(Self {
+            network,
+            ports,
+            timeout: context.parameters.get(&HOST_TIMEOUT),
+            _held: [listener, holder],
+        })
+    }
+
+    pub(super) fn ports(&self) -> Ports {
+        self.ports.clone()
+    }
+
+    fn routes_to(&self, ports: &Ports) -> Vec<IpAddr> {
+        let may_probe = self.network.is_local(&ports.endpoint)
+            || !(ports.loopback_only || self.timeout.is_zero());
+        if may_probe { self.network.routes_to(&ports.endpoint) } else { Vec::new() }
+    }
+}
+
+/// The watch on one peer.
+pub(super) struct Probe {
+    /// Per address, the connections to the closed and to the open port.
+    round: Vec<[io::Result<Socket>; 2]>,
+    round_started: Option<Instant>,
+    last_answer: Instant,
+    silent_rounds: u32,
+}
+
+#[derive(PartialEq)]
+enum Answer {
+    Accepted,
+    Refused,
+    Nothing,
+}
+
+impl Probe {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { round: Vec::new(), round_started: None, last_answer: now, silent_rounds: 0 }
+    }
+
+    /// Sorts a round in progress first, then whoever has waited longest for one.
+    pub(super) fn turn(&self) -> (bool, Option<Instant>) {
+        (self.round.is_empty(), self.round_started)
+    }
+
+    /// Starts a round, or judges one that has had its time.
+    pub(super) fn advance(&mut self, own: &Lifeline, ports: &Ports, now: Instant) -> Option<Loss> {
+        if self.round.is_empty() {
+            let knock = |ip| [ports.closed, ports.open].map(|port| dial(SocketAddr::new(ip, port)));
+            self.round = own.routes_to(ports).into_iter().map(knock).collect();
+            self.round_started = Some(now);
+            return None;
+        }
+        if self.round_started.is_some_and(|started| now - started < ROUND) {
+            return None;
+        }
+        // Running out of descriptors here says nothing about the peer.
+        let asked = self
+            .round
+            .iter()
+            .flatten()
+            .all(|attempt| attempt.as_ref().err().is_none_or(is_from_the_network));
+        let answers = self.round.drain(..).map(|pair| pair.map(answer));
+        let reached: Vec<Answer> = answers
+            .filter(|[closed, _]| *closed != Answer::Nothing)
+            .map(|[_, open]| open)
+            .collect();
+        if !reached.is_empty() || !asked {
+            (self.last_answer, self.silent_rounds) = (now, 0);
+            return (asked && reached.iter().all(|open| *open == Answer::Refused))
+                .then_some(Loss::Exited);
+        }
+        self.silent_rounds += 1;
+        let silence = now - self.last_answer;
+        (self.silent_rounds >= SILENT_ROUNDS && !own.timeout.is_zero() && silence >= own.timeout)
+            .then(|| {
+                let tried: Vec<String> =
+                    own.routes_to(ports).iter().map(IpAddr::to_string).collect();
+                Loss::Failed(format!(
+                    "is on a host that has not answered at {} for {} s (`pml_base_host_timeout`)",
+                    tried.join(" or "),
+                    silence.as_secs()
+                ))
+            })
+    }
+}
+
+fn is_from_the_network(cause: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(
+        cause.kind(),
+        ConnectionRefused | HostUnreachable | NetworkUnreachable | NetworkDown | AddrNotAvailable
+    )
+}
+
+fn answer(attempt: io::Result<Socket>) -> Answer {
+    let connected = attempt.and_then(|socket| {
+        // A reset leaves no state behind on either host.
+        socket.set_linger(Some(Duration::ZERO))?;
+        socket.take_error()?.map_or_else(|| socket.peer_addr(), Err)
+    });
+    match connected {
+        Ok(_) => Answer::Accepted,
+        Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => Answer::Refused,
+        Err(_) => Answer::Nothing,
+    }
+}

@@ -1,0 +1,113 @@
+//! Finds out whether the peers that this process waits for still exist.
+//!
+//! Only kernels are asked, so a peer that computes for minutes or is stopped in a debugger is
+//! alive: a local one through a pidfd, any other through its [`lifeline`].
+
+mod lifeline;
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+use serde::{Deserialize, Serialize};
+use tagweave_common::{Context, Loss, PeerId, Result};
+use tagweave_host::Machine;
+
+use self::lifeline::{Lifeline, Ports, Probe};
+
+/// How many remote peers are probed at once. The others wait their turn.
+const PROBES_AT_ONCE: usize = 4;
+
+pub(crate) struct Watch {
+    machine: Machine,
+    lifeline: Lifeline,
+    probes: HashMap<PeerId, Probe>,
+}
+
+/// How others can watch a process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Trace {
+    machine: Machine,
+    process: Option<Process>,
+    ports: Ports,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Process {
+    pid: i32,
+    /// Since Linux 6.9 this tells a process from a later one with the same id.
+    pidfd_inode: u64,
+}
+
+impl Watch {
+    pub(crate) fn new(context: &Context<'_>) -> Result<Self> {
+        Ok(Self {
+            machine: Machine::here(),
+            lifeline: Lifeline::new(context)?,
+            probes: HashMap::new(),
+        })
+    }
+
+    pub(crate) fn trace(&self) -> Trace {
+        Trace {
+            machine: self.machine.clone(),
+            process: Process::own(),
+            ports: self.lifeline.ports(),
+        }
+    }
+
+    /// Looks at the `awaited` peers, forgets all others, and returns those found to be gone.
+    pub(crate) fn check<'a>(
+        &mut self,
+        awaited: impl Iterator<Item = (PeerId, &'a Trace)>,
+    ) -> Vec<(PeerId, Loss)> {
+        let now = Instant::now();
+        let (mut gone, mut remote) = (Vec::new(), Vec::new());
+        for (peer, trace) in awaited {
+            let local = trace.process.filter(|_| self.machine.shares_pids_with(&trace.machine));
+            match local.and_then(Process::has_ended) {
+                Some(true) => gone.push((peer, Loss::Exited)),
+                Some(false) => {}
+                None => remote.push((
+                    peer,
+                    trace,
+                    self.probes.remove(&peer).unwrap_or_else(|| Probe::new(now)),
+                )),
+            }
+        }
+        self.probes.clear();
+        remote.sort_by_key(|(.., probe)| probe.turn());
+        for (turn, (peer, trace, mut probe)) in remote.into_iter().enumerate() {
+            if turn < PROBES_AT_ONCE
+                && let Some(loss) = probe.advance(&self.lifeline, &trace.ports, now)
+            {
+                gone.push((peer, loss));
+            }
+            self.probes.insert(peer, probe);
+        }
+        gone
+    }
+}
+
+impl Process {
+    fn own() -> Option<Self> {
+        let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).ok()?;
+        Some(Self {
+            pid: getpid().as_raw_pid(),
+            pidfd_inode: rustix::fs::fstat(pidfd).ok()?.st_ino,
+        })
+    }
+
+    /// `None` if the kernel will not say. The descriptor is not kept: there may be few to spare.
+    fn has_ended(self) -> Option<bool> {
+        let pidfd = match pidfd_open(Pid::from_raw(self.pid.max(0))?, PidfdFlags::empty()) {
+            Err(Errno::SRCH) => return Some(true),
+            opened => opened.ok()?,
+        };
+        let exited =
+            poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&Timespec::default())).ok()? > 0;
+        Some(exited || rustix::fs::fstat(&pidfd).ok()?.st_ino != self.pidfd_inode)
+    }
+}
