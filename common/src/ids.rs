@@ -38,6 +38,10 @@ number! {
 }
 
 impl Rank {
+    /// The neighbour that is not there. A send to it or a receive from it ends at once, and
+    /// moves nothing.
+    pub const ABSENT: Self = Self(u32::MAX);
+
     /// The rank as an index into a slice with one element per member.
     #[inline]
     pub fn index(self) -> usize {

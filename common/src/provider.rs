@@ -193,6 +193,13 @@ pub struct Status {
     pub len: usize,
 }
 
+impl Status {
+    /// How many whole values of type `T` the message holds.
+    pub fn count<T>(&self) -> usize {
+        self.len.checked_div(size_of::<T>()).unwrap_or(0)
+    }
+}
+
 /// A message taken out of matching.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Found {

@@ -1,10 +1,10 @@
 //! The components that a process can choose among, and all their parameters.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use tagweave_common::parameters::Spec;
-use tagweave_common::{Component, Device, Parameters, Result};
+use tagweave_common::{Component, Device, Parameters};
+use tagweave_pml_ucx::Ucx;
 
 /// A list of components. The default holds the built-in ones.
 #[derive(Clone)]
@@ -14,7 +14,7 @@ pub struct Registry {
 
 impl Default for Registry {
     fn default() -> Self {
-        Self { components: vec![] }
+        Self { components: vec![Arc::new(Ucx)] }
     }
 }
 
@@ -39,21 +39,15 @@ impl Registry {
     pub fn specs(&self) -> Vec<&'static Spec> {
         let mut specs = crate::parameters::all();
         specs.extend(tagweave_host::parameters());
+        specs.extend(tagweave_devices::parameters());
         specs.extend(self.components().flat_map(Component::parameters));
         specs.sort_by_key(|spec| spec.name);
         specs.dedup_by_key(|spec| spec.name);
         specs
     }
 
-    /// The parameters as files and the environment set them.
-    pub fn load_parameters(&self, tune: Option<&Path>) -> Result<Parameters> {
-        let mut parameters = Parameters::new(self.specs());
-        parameters.load(tune)?;
-        Ok(parameters)
-    }
-
     /// This node's RDMA ports, as [`Context::devices`](tagweave_common::Context::devices) wants them.
-    pub fn devices(&self, _parameters: &Parameters, _local_rank: u32) -> Vec<Device> {
-        Vec::new()
+    pub fn devices(&self, parameters: &Parameters, local_rank: u32) -> Vec<Device> {
+        tagweave_devices::discover(parameters, local_rank)
     }
 }

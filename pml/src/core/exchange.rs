@@ -161,6 +161,12 @@ impl Core {
         }
     }
 
+    /// Stops an exchange that the other members will stop too.
+    pub fn cancel_exchange(&mut self, key: u64) {
+        self.exchanges.results.remove(&key);
+        self.exchanges.active.retain(|exchange| exchange.key != key);
+    }
+
     pub(super) fn start_exchange(
         &mut self,
         key: u64,

@@ -83,6 +83,17 @@ impl Core {
         self.losses.error(peer, rank)
     }
 
+    /// The error for the first of `members` that has failed, if one has.
+    pub fn failure_among(&self, members: &Members) -> Option<Error> {
+        let peer = *self.losses.failed_among(members).first()?;
+        Some(self.losses.error(peer, members.rank_of(peer)))
+    }
+
+    /// Whether a member has revoked a communicator, as far as this process has heard.
+    pub fn is_revoked(&self, cid: LocalCid) -> bool {
+        self.comms.get(cid).is_some_and(|comm| comm.revoked)
+    }
+
     /// Checks on `peers` at the next tick. A wait on anything but an operation calls this as it polls.
     pub fn keep_an_eye_on(&mut self, peers: impl IntoIterator<Item = PeerId>) {
         self.losses.awaited.extend(peers);

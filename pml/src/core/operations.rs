@@ -7,7 +7,7 @@ use tagweave_common::{Error, Fault, Handle, LocalCid, PeerId, Result, Status, Ta
 use super::Core;
 
 /// Names an operation until its outcome is collected.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct OpId(pub u32);
 
 /// How a send or a receive began.
@@ -49,6 +49,8 @@ pub(super) enum Kind {
 pub(super) enum Owner {
     /// Whoever calls [`Core::take`].
     Caller,
+    /// The same, under a mark that tells it from later operations with its id.
+    Marked(usize),
     /// [`Core::next_finished`], with this cookie.
     Cookie(usize),
     Nobody,
@@ -122,6 +124,20 @@ impl Core {
         }
     }
 
+    /// Marks an operation, so that one who may not be the only one to take it can find it again.
+    #[inline]
+    pub fn mark(&mut self, id: OpId, mark: usize) {
+        self.operations[id.index()].owner = Owner::Marked(mark);
+    }
+
+    /// Whether `id` names an operation with this mark.
+    #[inline]
+    pub fn is_marked(&self, id: OpId, mark: usize) -> bool {
+        self.operations
+            .get(id.index())
+            .is_some_and(|operation| operation.owner == Owner::Marked(mark))
+    }
+
     /// The cookie and the outcome of the oldest ended operation that has a cookie.
     #[inline]
     pub fn next_finished(&mut self) -> Option<(usize, Result<Status>)> {
@@ -175,7 +191,7 @@ impl Core {
         let operation = &mut self.operations[id.index()];
         operation.outcome = Some(result);
         match operation.owner {
-            Owner::Caller => {}
+            Owner::Caller | Owner::Marked(_) => {}
             Owner::Cookie(cookie) => self.finished.push_back((cookie, id)),
             Owner::Nobody => drop(self.operations.remove(id.index())),
             Owner::Control => self.complete_control(id, result),

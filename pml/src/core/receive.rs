@@ -138,7 +138,17 @@ impl Core {
     ) -> Result<Started> {
         let Incoming { cid, tag, .. } = incoming;
         match answer {
-            Ok(Received::Done(status)) => self.accept(status, tag, capacity).map(Started::Done),
+            Ok(Received::Done(status)) if status.len <= capacity => {
+                self.accept(status, tag, capacity).map(Started::Done)
+            }
+            // Truncation is reported in one place, whether or not the message was here first.
+            Ok(Received::Done(status)) => {
+                let operation =
+                    Operation::new(Kind::Receive { capacity, handle: None }, cid, peer, tag);
+                Ok(Started::Pending(
+                    self.record(Operation { outcome: Some(Ok(status)), ..operation }),
+                ))
+            }
             Ok(Received::Posted(handle)) => {
                 let kind = Kind::Receive { capacity, handle: Some(handle) };
                 Ok(Started::Pending(self.record(Operation::new(kind, cid, peer, tag))))

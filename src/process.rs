@@ -1,0 +1,144 @@
+//! What all sessions of one rank share: the launcher, the provider and the history of creations.
+//!
+//! It starts with the first session and lasts until the rank ends, because peers keep its address.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use tagweave_common::{Capabilities, Context, Log, Parameters, Result};
+use tagweave_pml::parameters::{CID_EXCHANGE, COMM_VERBOSE, TIMING, VERBOSE};
+use tagweave_pml::select::{Board, Selection};
+use tagweave_pml::{Inbox, Pml, Registry};
+
+use crate::launcher::{self, Launcher, Placement};
+
+/// The rank that this operating-system process is, and its id, which a forked child does not share.
+static PROCESS: Mutex<Option<(Arc<Process>, u32)>> = Mutex::new(None);
+
+thread_local! {
+    /// The rank that this thread is, in [`local`](crate::local()).
+    pub(crate) static THREAD_RANK: RefCell<Option<Arc<Process>>> = const { RefCell::new(None) };
+}
+
+pub(crate) struct Process {
+    pub(crate) pml: Pml,
+    pub(crate) launcher: Arc<dyn Launcher>,
+    pub(crate) placement: Placement,
+    pub(crate) parameters: Parameters,
+    pub(crate) inbox: Inbox,
+    pub(crate) comm_log: Log,
+    pub(crate) timing: Log,
+    /// Hashes of the memberships that have been through PMIx.
+    pub(crate) constructed: Mutex<HashSet<u64>>,
+    /// How many creations this rank has led.
+    pub(crate) serial: AtomicU32,
+    pub(crate) open_sessions: AtomicU32,
+}
+
+impl Process {
+    /// The rank that the caller belongs to, started now if this is its first session.
+    pub(crate) fn current(
+        registry: &Registry,
+        parameters: impl FnOnce() -> Result<Parameters>,
+    ) -> Result<Arc<Self>> {
+        if let Some(rank) = THREAD_RANK.with_borrow(Clone::clone) {
+            return Ok(rank);
+        }
+        let mut slot = PROCESS.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((process, _)) = &*slot {
+            return Ok(process.clone());
+        }
+        let began = Instant::now();
+        let parameters = parameters()?;
+        let process = Self::start(launcher::connect(&parameters)?, registry, parameters, began)?;
+        *slot = Some((process.clone(), std::process::id()));
+        finalize_at_exit();
+        Ok(process)
+    }
+
+    pub(crate) fn start(
+        launcher: Arc<dyn Launcher>,
+        registry: &Registry,
+        parameters: Parameters,
+        began: Instant,
+    ) -> Result<Arc<Self>> {
+        let placement = launcher.placement();
+        let Placement { me, job_size, local_size, local_rank, one_machine, .. } = placement;
+        let log = |parameter| Log::new(parameters.get(parameter), me.index);
+        let (comm_log, timing) = (log(&COMM_VERBOSE), log(&TIMING));
+        let mut since = began;
+        let mut phase = |name: &str| {
+            timing.say(format_args!("timing: {name} took {:.1?}", since.elapsed()));
+            since = Instant::now();
+        };
+        phase("reading parameters and reaching the launcher");
+
+        let devices = &registry.devices(&parameters, local_rank);
+        phase("finding RDMA devices");
+
+        let context = Context {
+            me,
+            job_size,
+            local_size,
+            local_rank,
+            one_machine,
+            devices,
+            parameters: &parameters,
+            log: log(&VERBOSE),
+        };
+        let required = if parameters.get(&CID_EXCHANGE) == "pmix" {
+            Capabilities::EXTENDED_CID
+        } else {
+            Capabilities::empty()
+        };
+        let (opened, card_key) =
+            Selection::new(registry, &context, required)?.agree(&mut Store(&*launcher))?;
+        phase("opening a provider and agreeing on it");
+
+        let inbox = Inbox::new()?;
+        let pml = Pml::new(opened, launcher.runtime(card_key, &inbox)?, inbox.clone(), &context);
+        phase("subscribing to failures");
+        Ok(Arc::new(Self {
+            pml,
+            launcher,
+            placement,
+            parameters,
+            inbox,
+            comm_log,
+            timing,
+            constructed: Mutex::default(),
+            serial: AtomicU32::new(0),
+            open_sessions: AtomicU32::new(0),
+        }))
+    }
+}
+
+struct Store<'a>(&'a dyn Launcher);
+
+impl Board for Store<'_> {
+    fn share(&mut self, entries: &[(&str, &[u8])]) -> Result<()> {
+        self.0.share(entries)
+    }
+
+    fn read(&mut self, index: u32, key: &str) -> Result<Vec<u8>> {
+        self.0.read(index, key)
+    }
+}
+
+/// A rank that exits with a session open does not finalize, so its launcher reports it.
+#[allow(unsafe_code)]
+fn finalize_at_exit() {
+    extern "C" fn finalize() {
+        let Ok(mut slot) = PROCESS.try_lock() else { return };
+        let own = slot.take_if(|(_, pid)| *pid == std::process::id());
+        if let Some(process) = own.and_then(|(process, _)| Arc::into_inner(process)) {
+            drop(process.pml);
+            process.launcher.finalize();
+        }
+    }
+    // SAFETY: `finalize` takes no arguments and cannot unwind.
+    unsafe { libc::atexit(finalize) };
+}
