@@ -128,7 +128,10 @@ impl Client {
     /// The launcher's number for the node of `peer`, if it tells.
     pub fn node_of(&self, peer: PeerId) -> Option<u32> {
         let proc = self.0.names.proc(peer).ok()?;
-        known(self.0.connection, &proc, sys::PMIX_NODEID).number().map(|node| node as u32)
+        // Unless told otherwise, PMIx 4 looks for this key among the facts of its own node.
+        let directives = [Info::flag(sys::PMIX_OPTIONAL), Info::flag(sys::PMIX_JOB_INFO)];
+        let node = wait(|done| self.0.connection.get(&proc, sys::PMIX_NODEID, &directives, done));
+        Some(node.ok()?.number()? as u32)
     }
 
     /// The names of the launcher's process sets. A launcher that cannot be asked has none.
