@@ -216,6 +216,8 @@ pub enum Fault {
     Cancelled,
     /// The peer at its other end is lost.
     PeerLost(PeerId),
+    /// The sender of the message that a receive matched is lost, and only its rank is known.
+    SenderLost(Rank),
     /// The fabric failed, in its own words.
     Transport(&'static str),
 }

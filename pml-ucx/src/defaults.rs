@@ -5,31 +5,63 @@ use tagweave_common::Device;
 /// A UCX setting, named without `UCX_`.
 pub type Setting = (&'static str, String);
 
-/// UCX leaves these transports out of an endpoint that reports failures, unless it is told so.
-const KEEP_LOCAL_TRANSPORTS: [(&str, &str); 3] = [
-    ("MM_ERROR_HANDLING", "y"),
+const ALWAYS: [(&str, &str); 3] = [
+    // An endpoint that reports failures makes no use of cross-memory attach without this.
     ("CMA_MEMORY_INVALIDATE", "y"),
     // The same, as UCX 1.13 wants it spelt.
     ("MEMORY_INVALIDATE", "y"),
-];
-
-const TUNING: [(&str, &str); 1] = [
-    // UCX 1.13's queue of 64 fills during a burst, and then both ends contend for its tail.
+    // UCX 1.13's queue of 64 fills during a burst.
     ("MM_FIFO_SIZE", "256"),
 ];
 
-/// The settings to make, given the names of the environment's variables, UCX's own
-/// configuration as it prints it, and the ports that UCX could use, best first.
-pub fn settings(variables: &[String], configuration: &str, ports: &[&Device]) -> Vec<Setting> {
-    let fixed = KEEP_LOCAL_TRANSPORTS.iter().chain(&TUNING);
-    let mut settings: Vec<Setting> = fixed.map(|&(name, value)| (name, value.into())).collect();
-    if let [nearest, _, ..] = ports
-        && leaves_ports_open(configuration)
-    {
-        settings.push(("NET_DEVICES", format!("{}:{}", nearest.name, nearest.port)));
+/// How the names of the transports on verbs begin.
+const VERBS: [&str; 4] = ["ib", "rc", "dc", "ud"];
+
+/// What the defaults depend on.
+#[derive(Clone, Copy)]
+pub struct Situation<'a> {
+    /// The names of the environment's variables.
+    pub variables: &'a [String],
+    /// UCX's own configuration, as it prints it.
+    pub configuration: &'a str,
+    /// The ports that UCX could use, best first.
+    pub ports: &'a [&'a Device],
+    /// Whether the job goes on after a process is killed.
+    pub keep_going: bool,
+}
+
+impl Situation<'_> {
+    /// The settings to make.
+    pub fn defaults(&self) -> Vec<Setting> {
+        let mut settings = ALWAYS.map(|(name, value)| (name, value.to_owned())).to_vec();
+        let verbs = !self.ports.is_empty() && self.allows(&VERBS);
+        // This lets such an endpoint use shared memory, whose queue a killed sender can block.
+        // A job that is to go on does without, if there is another way.
+        if !(self.keep_going && (verbs || self.allows(&["tcp"]))) {
+            settings.push(("MM_ERROR_HANDLING", "y".into()));
+        }
+        if let [nearest, _, ..] = self.ports
+            && verbs
+            && self.value("UCX_NET_DEVICES=") == "all"
+        {
+            settings.push(("NET_DEVICES", format!("{}:{}", nearest.name, nearest.port)));
+        }
+        settings.retain(|(name, _)| !self.variables.iter().any(|variable| sets(variable, name)));
+        settings
     }
-    settings.retain(|(name, _)| !variables.iter().any(|variable| sets(variable, name)));
-    settings
+
+    /// Whether `UCX_TLS` lets UCX use transports whose names begin as one of `families`.
+    fn allows(&self, families: &[&str]) -> bool {
+        let transports = self.value("UCX_TLS=");
+        let listed = transports
+            .split([',', '^', '\\'])
+            .any(|name| families.iter().any(|family| name.starts_with(family)));
+        transports == "all" || listed != transports.starts_with('^')
+    }
+
+    fn value(&self, assignment: &str) -> &str {
+        self.configuration.lines().find_map(|line| line.strip_prefix(assignment)).unwrap_or("all")
+    }
 }
 
 /// Whether a variable bears on a setting. UCX takes `UCX_FIFO_SIZE`, `UCX_MM_FIFO_SIZE` and
@@ -40,59 +72,61 @@ fn sets(variable: &str, setting: &str) -> bool {
         && variable.strip_suffix(field.unwrap_or(setting)).is_some_and(|rest| rest.ends_with('_'))
 }
 
-/// Whether UCX is free to use any device, and to use verbs on it.
-fn leaves_ports_open(configuration: &str) -> bool {
-    let value = |name| configuration.lines().find_map(|line| line.strip_prefix(name));
-    let transports = value("UCX_TLS=").unwrap_or("all");
-    let names_verbs = transports
-        .split([',', '^', '\\'])
-        .any(|name| ["ib", "rc", "dc", "ud"].iter().any(|family| name.starts_with(family)));
-    value("UCX_NET_DEVICES=") == Some("all")
-        && (transports == "all" || names_verbs != transports.starts_with('^'))
-}
-
 #[cfg(test)]
 mod tests {
     use tagweave_common::Fabric;
 
     use super::*;
 
-    const UNTOUCHED: &str = "UCX_NET_DEVICES=all\nUCX_TLS=all\n";
+    const PLAIN: Situation =
+        Situation { variables: &[], configuration: "", ports: &[], keep_going: false };
 
-    fn value(name: &str, variable: &str, configuration: &str, cards: &[&str]) -> Option<String> {
-        let card = |name: &&str| Device {
-            name: name.to_string(),
+    fn value(name: &str, situation: Situation) -> Option<String> {
+        situation.defaults().into_iter().find(|(made, _)| *made == name).map(|(_, value)| value)
+    }
+
+    #[test]
+    fn a_variable_wins_under_each_of_its_names() {
+        let size = |variable: &str| {
+            value("MM_FIFO_SIZE", Situation { variables: &[variable.into()], ..PLAIN })
+        };
+        for variable in ["UCX_FIFO_SIZE", "UCX_MM_FIFO_SIZE", "UCX_SYSV_FIFO_SIZE"] {
+            assert_eq!(size(variable), None);
+        }
+        assert!(size("OTHER_FIFO_SIZE").is_some());
+    }
+
+    #[test]
+    fn a_job_that_goes_on_uses_shared_memory_only_for_want_of_another_way() {
+        let shares_memory = |keep_going, configuration| {
+            value("MM_ERROR_HANDLING", Situation { keep_going, configuration, ..PLAIN }).is_some()
+        };
+        assert!(shares_memory(false, "UCX_TLS=all"));
+        assert!(!shares_memory(true, "UCX_TLS=all"));
+        assert!(shares_memory(true, "UCX_TLS=sm,self"));
+        assert!(shares_memory(true, "UCX_TLS=^tcp"));
+    }
+
+    #[test]
+    fn the_nearest_of_several_ports_is_taken_unless_the_user_has_chosen() {
+        let card = |name: &str| Device {
+            name: name.into(),
             port: 1,
             vendor: 0x02c9,
             fabric: Fabric::InfiniBand,
             active: true,
             numa_node: None,
         };
-        let cards: Vec<Device> = cards.iter().map(card).collect();
-        let made = settings(&[variable.into()], configuration, &cards.iter().collect::<Vec<_>>());
-        made.into_iter().find(|(made, _)| *made == name).map(|(_, value)| value)
-    }
-
-    #[test]
-    fn a_variable_wins_under_each_of_its_names() {
-        for variable in ["UCX_FIFO_SIZE", "UCX_MM_FIFO_SIZE", "UCX_SYSV_FIFO_SIZE"] {
-            assert_eq!(value("MM_FIFO_SIZE", variable, UNTOUCHED, &[]), None);
+        let two = Situation { ports: &[&card("mlx5_1"), &card("mlx5_0")], ..PLAIN };
+        let port = |configuration| value("NET_DEVICES", Situation { configuration, ..two });
+        for open in ["UCX_TLS=all", "UCX_TLS=rc,sm", "UCX_TLS=^tcp"] {
+            assert_eq!(port(open).unwrap(), "mlx5_1:1");
         }
-        assert!(value("MM_FIFO_SIZE", "OTHER_FIFO_SIZE", UNTOUCHED, &[]).is_some());
-    }
-
-    #[test]
-    fn the_nearest_of_several_ports_is_taken_unless_the_user_has_chosen() {
-        let port = |variable, configuration| {
-            value("NET_DEVICES", variable, configuration, &["mlx5_1", "mlx5_0"])
-        };
-        assert_eq!(port("HOME", UNTOUCHED).unwrap(), "mlx5_1:1");
-        assert_eq!(port("UCX_TLS", "UCX_NET_DEVICES=all\nUCX_TLS=rc,sm").unwrap(), "mlx5_1:1");
-        assert_eq!(port("UCX_TLS", "UCX_NET_DEVICES=all\nUCX_TLS=^tcp").unwrap(), "mlx5_1:1");
-        assert_eq!(port("UCX_TLS", "UCX_NET_DEVICES=all\nUCX_TLS=tcp,self"), None);
-        assert_eq!(port("UCX_TLS", "UCX_NET_DEVICES=all\nUCX_TLS=^ib"), None);
-        assert_eq!(port("UCX_NET_DEVICES", UNTOUCHED), None);
-        assert_eq!(port("HOME", "UCX_NET_DEVICES=mlx5_0:1\nUCX_TLS=all"), None);
-        assert_eq!(value("NET_DEVICES", "HOME", UNTOUCHED, &["mlx5_0"]), None);
+        for chosen in ["UCX_TLS=tcp,self", "UCX_TLS=^ib", "UCX_NET_DEVICES=mlx5_0:1"] {
+            assert_eq!(port(chosen), None);
+        }
+        let variables = &["UCX_NET_DEVICES".into()];
+        assert_eq!(value("NET_DEVICES", Situation { variables, ..two }), None);
+        assert_eq!(value("NET_DEVICES", Situation { ports: &two.ports[..1], ..two }), None);
     }
 }

@@ -23,6 +23,11 @@ static ERROR_HANDLING: Parameter<bool> = Parameter::flag(
     "true",
     "Whether UCX reports a failed peer instead of aborting; it offloads matching only without",
 );
+static KEEP_GOING: Parameter<bool> = Parameter::flag(
+    "mpi_ft_enable",
+    "false",
+    "Whether the job goes on after a rank is killed, so that ucx must avoid its shared-memory queue",
+);
 
 /// The same fields as Open MPI's pml/ucx, so that programs meet the same limits.
 const LAYOUT: TagLayout = TagLayout { protocol_bits: 0, cid_bits: 20, rank_bits: 20, tag_bits: 24 };
@@ -40,7 +45,7 @@ impl Component for Ucx {
     }
 
     fn parameters(&self) -> Vec<&'static Spec> {
-        vec![&LIBRARY.spec, &ERROR_HANDLING.spec]
+        vec![&LIBRARY.spec, &ERROR_HANDLING.spec, &KEEP_GOING.spec]
     }
 
     fn query(&self, context: &Context<'_>) -> Result<Offer> {

@@ -91,7 +91,7 @@ impl Losses {
                 Some(peer) => worker.name_sender(&transfer, peer),
                 // Its fragments may still be landing. The end of that loss asks again.
                 None if self.in_progress() => {}
-                None => worker.abandon(&transfer, Transfer::SENDER_LOST),
+                None => worker.abandon(&transfer, Fault::SenderLost(rank)),
             }
         }
     }

@@ -10,17 +10,18 @@ use tagweave_common::{
     Result, SendOp, Sent, Status, Token,
 };
 
+use crate::defaults::Situation;
 use crate::links::Links;
 use crate::losses::Losses;
 use crate::queue_watch::{QueueWatch, Verdict};
 use crate::ucp::{self, Card, Config, Library, Message, Note, Scale, Signal, Worker};
-use crate::{ERROR_HANDLING, LAYOUT, LIBRARY, defaults};
+use crate::{ERROR_HANDLING, KEEP_GOING, LAYOUT, LIBRARY};
 
 /// The least time between two steps of the work that follows a loss.
 const TICK: Duration = Duration::from_millis(2);
 
-const BLOCKED: &str = "a killed process has blocked UCX's shared-memory queue; with \
-                       UCX_MM_ERROR_HANDLING=n, UCX does not use that queue";
+const BLOCKED: &str = "a killed process has blocked UCX's shared-memory queue (to do without \
+                       it, set `mpi_ft_enable` and let UCX_TLS include a network)";
 
 pub struct UcxProvider {
     worker: Rc<Worker>,
@@ -48,9 +49,13 @@ impl UcxProvider {
         let variables: Vec<String> =
             std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()).collect();
         let mut made = Vec::new();
-        for (name, value) in
-            defaults::settings(&variables, &config.text(), &crate::ports(context.devices))
-        {
+        let situation = Situation {
+            variables: &variables,
+            configuration: &config.text(),
+            ports: &crate::ports(context.devices),
+            keep_going: context.parameters.get(&KEEP_GOING),
+        };
+        for (name, value) in situation.defaults() {
             // Newer versions refuse a name that they do not know.
             if config.set(name, &value).is_ok() {
                 made.push(format!("UCX_{name}={value}"));

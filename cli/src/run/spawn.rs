@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::CpuSet;
+use tagweave_common::parameters::ENVIRONMENT_PREFIX;
 use tagweave_common::{Error, Parameters, Result};
 
 use super::roster::Failure;
@@ -47,6 +48,10 @@ impl Spawner {
 
         // Open MPI 4.1 otherwise takes itself for a lone process, as it does not know this launcher.
         let mut environment = vec![("OMPI_MCA_schizo".into(), "^orte".into())];
+        if launch.options.keep_going {
+            // Not Open MPI's variable, which would make a stock library expect its own launcher.
+            environment.push((format!("{ENVIRONMENT_PREFIX}mpi_ft_enable").into(), "true".into()));
+        }
         environment.extend(env::vars_os().filter(|(name, _)| !is_from_another_launcher(name)));
         environment.extend(launch.options.settings.variables(parameters));
         Ok(Self { environment, places: binding::places(launch.options.bind_to, size), files })

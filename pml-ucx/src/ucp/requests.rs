@@ -234,15 +234,9 @@ impl Slot {
 #[cold]
 pub fn fault(failure: Failure, peer: Option<PeerId>) -> Fault {
     match peer {
-        _ if !failure.ends_endpoint() => Fault::Transport(failure.text()),
-        Some(peer) => Fault::PeerLost(peer),
-        None => Transfer::SENDER_LOST,
+        Some(peer) if failure.ends_endpoint() => Fault::PeerLost(peer),
+        _ => Fault::Transport(failure.text()),
     }
-}
-
-impl Transfer {
-    /// The end of a receive from any source whose sender cannot be named.
-    pub const SENDER_LOST: Fault = Fault::Transport("the sender ended halfway through the message");
 }
 
 #[inline]
@@ -265,7 +259,7 @@ pub unsafe extern "C" fn on_sent(
 }
 
 /// # Safety
-/// As for [`on_sent`], and `info` is readable if a message was received.
+/// As for [`on_sent`], and `info` is readable if a message has matched.
 pub unsafe extern "C" fn on_received(
     request: *mut c_void,
     status: sys::ucs_status_t,
@@ -274,7 +268,7 @@ pub unsafe extern "C" fn on_received(
 ) {
     // SAFETY: as the caller promises.
     let (slot, pool) = unsafe { (&*request.cast::<Slot>(), &*pool.cast::<Requests>()) };
-    // SAFETY: it is called only for a message that was received.
+    // SAFETY: it is called only once a message has matched.
     let received = || status_of(unsafe { &*info });
     let result = match status {
         sys::UCS_OK => Ok(received()),
@@ -285,6 +279,9 @@ pub unsafe extern "C" fn on_received(
         sys::UCS_ERR_CANCELED if slot.stage.get() == Stage::Withdrawing => {
             pool.locate_info(slot, info);
             slot.outcome.get()
+        }
+        _ if slot.peer.get().is_none() && Failure(status).ends_endpoint() => {
+            Err(Fault::SenderLost(received().source))
         }
         _ => Err(fault(Failure(status), slot.peer.get())),
     };

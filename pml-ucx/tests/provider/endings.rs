@@ -64,15 +64,19 @@ fn sends_to_a_killed_peer_fail() {
 
 #[test]
 fn a_rendezvous_with_a_killed_peer_that_was_never_added_fails() {
-    let [mut a, mut b] = processes();
+    let [mut a, mut b] = [3, 4].map(Process::start);
     connect(&mut a, &mut b);
     let (large, mut room) = (vec![0; 4 << 20], vec![0; 4 << 20]);
     a.send(b.id, 1, from(&large), SendMode::Standard);
+    a.send(b.id, 1, from(&large), SendMode::Standard);
     let dead = kill(a);
     b.lose(dead);
-    let received = b.receive(Some(dead), 1, into(&mut room));
-    run([&mut b], |[b]| b.result(received).is_some());
-    assert_eq!(b.result(received), Some(Err(Fault::PeerLost(dead))));
+    for (source, fault) in [(Some(dead), Fault::PeerLost(dead)), (None, Fault::SenderLost(Rank(3)))]
+    {
+        let received = b.receive(source, 1, into(&mut room));
+        run([&mut b], |[b]| b.result(received).is_some());
+        assert_eq!(b.result(received), Some(Err(fault)));
+    }
 }
 
 #[test]

@@ -235,6 +235,13 @@ impl Core {
             Fault::Transport(why) => {
                 Error::system(format_args!("carry a message over {}", self.provider_name), why)
             }
+            Fault::SenderLost(rank) => {
+                let fault = match self.comms.get(cid).and_then(|comm| comm.peers.get(rank)) {
+                    Some(peer) => Fault::PeerLost(peer),
+                    None => Fault::Transport("its sender is lost"),
+                };
+                self.explain(cid, collective, fault)
+            }
             Fault::PeerLost(peer) => {
                 let comm = self.comms.get(cid);
                 let rank = comm.and_then(|comm| {
