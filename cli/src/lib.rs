@@ -7,6 +7,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use tagweave::Registry;
 
 pub use settings::Settings;
 
@@ -26,10 +27,10 @@ enum Command {
     Guard(run::Guard),
 }
 
-/// Does what the process's arguments say.
-pub fn main() -> ExitCode {
+/// Does what the process's arguments say, with the providers of `registry`.
+pub fn main(registry: &Registry) -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Run(arguments) => arguments.run(),
+        Command::Run(arguments) => arguments.run(registry),
         Command::Guard(guard) => Ok(guard.run()),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,5 +1,5 @@
 //! The `tagweave` command.
 
 fn main() -> std::process::ExitCode {
-    tagweave_cli::main()
+    tagweave_cli::main(&tagweave::Registry::default())
 }

@@ -3,10 +3,10 @@
 use std::ffi::OsString;
 use std::path::{self, PathBuf};
 
+use tagweave::{Registry, Session};
 use tagweave_common::parameters::{ENVIRONMENT_PREFIX, Origin, TUNE_VARIABLE};
 use tagweave_common::{Parameters, Result};
-
-use crate::run;
+use tagweave_pml::select::provider_filter;
 
 /// `--mca` and `--tune`.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -21,13 +21,13 @@ pub struct Settings {
 
 impl Settings {
     /// Every parameter, from all its sources. A wrong name or value is an error.
-    pub fn parameters(&self) -> Result<Parameters> {
-        let mut parameters =
-            Parameters::new([&run::SIGKILL_TIMEOUT.spec, &tagweave_pmix::LIBRARY.spec]);
+    pub fn parameters(&self, registry: &Registry) -> Result<Parameters> {
+        let mut parameters = Parameters::new(Session::builder().registry(registry.clone()).specs());
         parameters.load(self.tune.as_deref())?;
         for [name, value] in self.mca.as_chunks().0 {
             parameters.set(name, value, Origin::CommandLine)?;
         }
+        provider_filter(registry, &parameters)?;
         Ok(parameters)
     }
 

@@ -108,6 +108,7 @@ fn bad_input_is_refused_by_name() {
         ("-n 1 --mca odls_base_sigkil_timeout 1 true", 1, "nearest is `odls_base_sigkill_timeout`"),
         ("-n 1 --mca odls_base_sigkill_timeout soon true", 1, "cannot be `soon`"),
         ("-n 1 --mca pmix_library /nowhere/libpmix.so true", 1, "apt install libpmix2"),
+        ("-n 1 --mca pml uxc true", 1, "unknown provider `uxc`"),
         ("-n 1 --tune missing.conf true", 1, "missing.conf"),
         ("-n 1 sleep 600 : -n 1 no-such-program", 127, "rank 1 could not start `no-such-program`"),
         ("-n 1 ./stdout", 126, "Permission denied"),

@@ -6,6 +6,7 @@
 mod call;
 mod client;
 mod library;
+mod parameters;
 mod server;
 mod shell;
 mod value;
@@ -13,7 +14,8 @@ mod value;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use client::{Client, ContextId, Event, Job};
-pub use library::{LIBRARY, Library, Version};
+pub use library::{Library, Version};
+pub use parameters::{LIBRARY, SIGKILL_TIMEOUT};
 pub use server::{Ending, JobPlan, Namespace, Part, Report, Server};
 pub use shell::shell_words;
 

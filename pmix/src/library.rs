@@ -9,15 +9,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, fs, iter};
 
-use tagweave_common::{Error, Parameter, Parameters, Result};
+use tagweave_common::{Error, Parameters, Result};
 use tagweave_loader::Wanted;
 use tagweave_pmix_sys::Pmix;
 
-/// The parameter that names the library.
-pub static LIBRARY: Parameter<Option<PathBuf>> = Parameter::path(
-    "pmix_library",
-    "The PMIx library or its folder, in place of the launcher's own or the system's",
-);
+use crate::LIBRARY;
 
 const WANTED: Wanted =
     Wanted { soname: "libpmix.so.2", package: "libpmix2", parameter: "pmix_library" };

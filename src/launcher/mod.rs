@@ -1,5 +1,6 @@
 //! What a process needs from whoever started it.
 
+mod pmix;
 mod threads;
 
 use std::sync::Arc;
@@ -60,12 +61,12 @@ pub(crate) struct Placement {
     pub(crate) node: u32,
 }
 
-/// The parameters that [`connect`] reads.
+/// The parameters of [`connect`] and of `tagweave run`, which reads the same sources.
 pub(crate) fn parameters() -> Vec<&'static Spec> {
-    Vec::new()
+    vec![&tagweave_pmix::LIBRARY.spec, &tagweave_pmix::SIGKILL_TIMEOUT.spec]
 }
 
 /// Connects to the launcher that started this process. With none, it is a job of one rank.
-pub(crate) fn connect(_parameters: &Parameters) -> Result<Arc<dyn Launcher>> {
-    Ok(ThreadJob::singleton())
+pub(crate) fn connect(parameters: &Parameters) -> Result<Arc<dyn Launcher>> {
+    Ok(pmix::connect(parameters)?.unwrap_or_else(ThreadJob::singleton))
 }

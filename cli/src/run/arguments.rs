@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tagweave::Registry;
 use tagweave_common::{Error, Result};
 use tagweave_pmix::{JobPlan, Part};
 
@@ -39,7 +40,7 @@ struct PartArguments {
 }
 
 impl Arguments {
-    pub fn run(self) -> Result<ExitCode> {
+    pub fn run(self, registry: &Registry) -> Result<ExitCode> {
         let mut programs = Vec::new();
         let mut part = self.first;
         loop {
@@ -49,7 +50,7 @@ impl Arguments {
             let Some(rest) = rest else { break };
             part = PartArguments::parse_from(&rest[1..]);
         }
-        Launch { programs, options: self.options }.run()
+        Launch { programs, options: self.options }.run(registry)
     }
 }
 

@@ -17,20 +17,13 @@ mod supervisor;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use tagweave_common::{Error, Parameter, Result};
+use tagweave::Registry;
+use tagweave_common::{Error, Result};
 
 pub(crate) use self::arguments::Arguments;
 pub(crate) use self::guard::{GUARD, Guard};
 use crate::Settings;
-
-/// How long ranks have to end by themselves.
-pub static SIGKILL_TIMEOUT: Parameter<Duration> = Parameter::duration(
-    "odls_base_sigkill_timeout",
-    "1",
-    "How long `tagweave run` waits between telling ranks to stop and killing them",
-);
 
 /// A job to launch.
 #[derive(Clone, Debug)]
@@ -99,11 +92,12 @@ impl Launch {
         })
     }
 
-    /// Runs the job to its end, and returns the status to exit with.
+    /// Runs the job to its end, and returns the status to exit with. Its parameters must be
+    /// those of `registry`.
     ///
     /// The process becomes the launcher, with its signals and PMIx, so it can do this only once.
     /// Its `main` must be [`crate::main`], which the launcher starts again as its guard.
-    pub fn run(&self) -> Result<ExitCode> {
-        supervisor::supervise(self).map(ExitCode::from)
+    pub fn run(&self, registry: &Registry) -> Result<ExitCode> {
+        supervisor::supervise(self, registry).map(ExitCode::from)
     }
 }

@@ -5,23 +5,24 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
+use tagweave::Registry;
 use tagweave_common::{Error, Result};
-use tagweave_pmix::{Ending, JobPlan, Namespace, Report, Server};
+use tagweave_pmix::{Ending, JobPlan, Namespace, Report, SIGKILL_TIMEOUT, Server};
 
 use super::guard::Guarded;
 use super::output::Output;
 use super::roster::{Exit, Failure, Roster};
 use super::spawn::{self, Spawner};
-use super::{Launch, Program, SIGKILL_TIMEOUT, signals};
+use super::{Launch, Program, signals};
 
 /// How long the proper exit of a rank goes unannounced. At the end of a job all ranks exit
 /// within it, and so are spared a message from each to each.
 const EXIT_NEWS_DELAY: Duration = Duration::from_millis(100);
 
 /// Runs the job and returns the status to exit with.
-pub(super) fn supervise(launch: &Launch) -> Result<u8> {
+pub(super) fn supervise(launch: &Launch, registry: &Registry) -> Result<u8> {
     let plan = launch.plan()?;
-    let parameters = launch.options.settings.parameters()?;
+    let parameters = launch.options.settings.parameters(registry)?;
     let spawner = Spawner::new(launch, plan.size(), &parameters)?;
     let processes = Guarded::start().map_err(|cause| Error::system("prepare the job", cause))?;
 

@@ -54,7 +54,7 @@ impl Client {
         .map(drop)
     }
 
-    /// Waits for the value that `peer` has committed under `key`.
+    /// Waits for the value that `peer` committed under `key` before a fence.
     pub fn get(&self, peer: PeerId, key: &str) -> Result<Vec<u8>> {
         wait(|done| self.get_then(peer, key, done))
     }
@@ -98,7 +98,11 @@ impl Client {
     fn start_get(&self, peer: PeerId, Get { proc, key, qualifier, done }: Get) {
         let client = self.clone();
         let doing = format!("fetch `{}` of {peer}", key.to_string_lossy());
-        self.0.connection.get(&proc, &key, qualifier.as_slice(), move |answer| {
+        // A server that holds the whole job has all that was committed. It would wait for the
+        // rest, and for ever if its owner has died.
+        let at_once = self.0.hosted.then(|| Info::flag(sys::PMIX_IMMEDIATE));
+        let directives: Vec<_> = qualifier.into_iter().chain(at_once).collect();
+        self.0.connection.get(&proc, &key, &directives, move |answer| {
             done(answer.map_err(|status| client.library().error(doing, status)));
             if let Some(next) = client.0.gets.next(peer) {
                 client.start_get(peer, next);

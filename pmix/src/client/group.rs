@@ -1,7 +1,5 @@
 //! PMIx groups, whose group info carries each member's local CID to the others.
 
-use std::env;
-
 use tagweave_common::{Error, LocalCid, PeerId, RemoteCid, Result};
 use tagweave_pmix_sys as sys;
 
@@ -10,25 +8,28 @@ use super::events::Members;
 use crate::Version;
 use crate::value::{Info, Value, c_string};
 
-/// The releases on which a construct and the qualified get that follows it were seen to work.
-const SOUND_WHEN_HOSTED: &[Version] = &[Version(4, 2, 2)];
-const SOUND_UNDER_PRRTE: &[Version] = &[];
+/// The releases whose construct and qualified get pass `make test-launchers` when hosted.
+const SOUND: &[Version] = &[Version(4, 2, 2), Version(6, 1, 0)];
 
 /// The launcher's number for a group, which is the same in all its members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ContextId(pub u64);
 
 impl Client {
-    /// Whether groups can be trusted with CIDs here. Elsewhere their calls fail, hang or, worst,
-    /// answer with the CID of another group.
-    pub fn groups_are_sound(&self) -> bool {
-        let tested = match () {
-            () if self.0.hosted => SOUND_WHEN_HOSTED,
-            () if env::var_os("PRTE_LAUNCHED").is_some() => SOUND_UNDER_PRRTE,
-            () => &[],
-        };
+    /// Whether groups can be trusted with CIDs here, or why not. Elsewhere their calls fail, hang
+    /// or, worst, answer with the CID of another group.
+    pub fn check_groups(&self) -> Result<(), String> {
         let version = self.library().version();
-        self.server_version() == Some(version) && tested.contains(&version)
+        if !self.0.hosted {
+            Err("this launcher's PMIx groups are not known to work, as those of `tagweave run` are"
+                .into())
+        } else if self.server_version() != Some(version) {
+            Err(format!("this rank has loaded PMIx {version}, and the launcher another release"))
+        } else if !SOUND.contains(&version) {
+            Err(format!("the groups of PMIx {version} are not known to work"))
+        } else {
+            Ok(())
+        }
     }
 
     /// Joins a group and publishes `cid` in its group info. `done` runs once all `members` have

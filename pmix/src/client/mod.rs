@@ -50,7 +50,9 @@ pub struct Job {
     pub local_size: u32,
     /// This one's position among those.
     pub local_rank: u32,
-    /// How many nodes they are on.
+    /// A number that those share, and no other process of the job.
+    pub node: u32,
+    /// How many nodes the job is on.
     pub nodes: u32,
     /// Whether those nodes are one machine, as under `tagweave run --nodes`.
     pub one_machine: bool,
@@ -95,6 +97,7 @@ impl Client {
             size,
             local_size,
             local_rank: local_rank as u32,
+            node: node_of(connection, &me).unwrap_or(neighbours[0]),
             nodes,
             one_machine: hosted || nodes == 1,
         };
@@ -127,11 +130,7 @@ impl Client {
 
     /// The launcher's number for the node of `peer`, if it tells.
     pub fn node_of(&self, peer: PeerId) -> Option<u32> {
-        let proc = self.0.names.proc(peer).ok()?;
-        // Unless told otherwise, PMIx 4 looks for this key among the facts of its own node.
-        let directives = [Info::flag(sys::PMIX_OPTIONAL), Info::flag(sys::PMIX_JOB_INFO)];
-        let node = wait(|done| self.0.connection.get(&proc, sys::PMIX_NODEID, &directives, done));
-        Some(node.ok()?.number()? as u32)
+        node_of(self.0.connection, &self.0.names.proc(peer).ok()?)
     }
 
     /// The names of the launcher's process sets. A launcher that cannot be asked has none.
@@ -176,4 +175,11 @@ impl Client {
 fn known(connection: Connection, proc: &Proc, key: &CStr) -> Value {
     wait(|done| connection.get(proc, key, &[Info::flag(sys::PMIX_OPTIONAL)], done))
         .unwrap_or_default()
+}
+
+fn node_of(connection: Connection, proc: &Proc) -> Option<u32> {
+    // Unless told otherwise, PMIx 4 looks for this key among the facts of its own node.
+    let directives = [Info::flag(sys::PMIX_OPTIONAL), Info::flag(sys::PMIX_JOB_INFO)];
+    let node = wait(|done| connection.get(proc, sys::PMIX_NODEID, &directives, done));
+    Some(node.ok()?.number()? as u32)
 }

@@ -2,7 +2,7 @@
 //! call is complete as soon as the library has gathered it.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
@@ -75,10 +75,9 @@ impl Host {
     }
 
     /// The library stores the members' data and group info only if the host hands them back.
-    fn construct(&self, name: CString, members: Value, directives: Value) -> Vec<Info> {
+    fn construct(&self, members: Value, directives: Value) -> Vec<Info> {
         let context = self.next_context.fetch_add(1, Ordering::Relaxed);
         let mut results = vec![
-            Info::new(sys::PMIX_GROUP_ID, Value::Text(name)),
             Info::new(sys::PMIX_GROUP_CONTEXT_ID, Value::Size(context)),
             Info::new(sys::PMIX_GROUP_MEMBERSHIP, members),
         ];
@@ -176,7 +175,7 @@ unsafe extern "C" fn query(
 
 unsafe extern "C" fn group(
     operation: sys::pmix_group_operation_t,
-    name: *mut c_char,
+    _name: *mut c_char,
     members: *const sys::pmix_proc_t,
     size: usize,
     directives: *const sys::pmix_info_t,
@@ -191,7 +190,7 @@ unsafe extern "C" fn group(
     unsafe {
         let (members, directives) =
             (Value::read_procs(members, size), Value::read_infos(directives, len));
-        reply(SUCCESS, &Host::get().construct(read_text(name), members, directives), done, data)
+        reply(SUCCESS, &Host::get().construct(members, directives), done, data)
     }
 }
 

@@ -1,0 +1,186 @@
+//! Any launcher that speaks PMIx: `tagweave run`, `prterun`, `mpirun` or `srun --mpi=pmix`.
+
+use std::env;
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tagweave_common::{Error, LocalCid, Loss, Parameters, PeerId, Result};
+use tagweave_pmix::{Client, ContextId, Event, shell_words};
+use tagweave_pml::{Inbox, Members, News, Runtime};
+
+use super::{GroupCallback, Launcher, Placement};
+
+/// The variables in which launchers say how many tasks they have started.
+const TASK_COUNTS: [&str; 3] = ["SLURM_STEP_NUM_TASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"];
+
+/// The process's one connection, and how many starts have used it.
+static CONNECTION: Mutex<Option<(Client, u32)>> = Mutex::new(None);
+
+static LOSSES: Mutex<Losses> = Mutex::new(Losses { inbox: None, earlier: Vec::new() });
+
+struct Pmix {
+    client: Client,
+    /// A start that fails does so on all ranks, and they may try again. PMIx keeps serving a
+    /// key's first value, so each start has keys of its own.
+    start: u32,
+}
+
+struct Cards {
+    client: Client,
+    key: String,
+}
+
+struct Losses {
+    inbox: Option<Inbox>,
+    earlier: Vec<(PeerId, Loss)>,
+}
+
+/// Connects to the launcher, if one started this process. One that has started several tasks and
+/// offers no PMIx is an error, since each would take itself for the whole job.
+pub(super) fn connect(parameters: &Parameters) -> Result<Option<Arc<dyn Launcher>>> {
+    if !Client::is_offered() {
+        return match sign_of_a_launch() {
+            Some(sign) => Err(with_remedy(format_args!(
+                "this process is one of several tasks ({sign}), but its launcher offers no PMIx"
+            ))),
+            None => Ok(None),
+        };
+    }
+    let mut connection = lock(&CONNECTION);
+    let (client, starts) = match &mut *connection {
+        Some(connection) => connection,
+        none => none.insert((Client::connect(parameters, hear).map_err(with_remedy)?, 0)),
+    };
+    *starts += 1;
+    Ok(Some(Arc::new(Pmix { client: client.clone(), start: *starts })))
+}
+
+fn sign_of_a_launch() -> Option<String> {
+    let several = |name: &&str| task_count(name).is_some_and(|count| count > 1);
+    let name = TASK_COUNTS.into_iter().find(several).unwrap_or("PMIX_RANK");
+    env::var(name).ok().map(|value| format!("{name}={value}"))
+}
+
+fn task_count(variable: &str) -> Option<u32> {
+    env::var(variable).ok()?.trim().parse().ok()
+}
+
+/// Adds the launch line that works to the reason why this one does not.
+fn with_remedy(problem: impl std::fmt::Display) -> Error {
+    let in_slurm = env::var_os("SLURM_STEP_NUM_TASKS").is_some();
+    let launcher = if in_slurm { "srun --mpi=pmix" } else { "tagweave run" };
+    let tasks =
+        TASK_COUNTS.into_iter().find_map(task_count).map_or("N".into(), |count| count.to_string());
+    let program = shell_words(env::args_os());
+    Error::unavailable(format_args!(
+        "{problem}\nstart the job with: {launcher} -n {tasks} {program}"
+    ))
+}
+
+fn hear(event: Event) {
+    match event {
+        Event::Ended(peer, loss) => match &mut *lock(&LOSSES) {
+            Losses { inbox: Some(inbox), .. } => inbox.post(News::Lost(peer, loss)),
+            Losses { earlier, .. } => earlier.push((peer, loss)),
+        },
+        Event::ServerLost => exit_now(1, "the launcher is gone, so this rank exits"),
+    }
+}
+
+/// Runs no exit handlers: they would call PMIx, whose own thread this may be.
+#[allow(unsafe_code)]
+fn exit_now(status: u8, why: &str) -> ! {
+    // Standard error has often gone with the launcher.
+    let _ = io::stderr().write_all(format!("tagweave: {why}\n").as_bytes());
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(status.into()) }
+}
+
+impl Pmix {
+    fn key(&self, name: &str) -> String {
+        format!("{name}@{}", self.start)
+    }
+}
+
+impl Launcher for Pmix {
+    fn placement(&self) -> Placement {
+        let job = self.client.job();
+        Placement {
+            me: job.me,
+            job_size: job.size,
+            local_size: job.local_size,
+            local_rank: job.local_rank,
+            one_machine: job.one_machine,
+            node: job.node,
+        }
+    }
+
+    fn share(&self, entries: &[(&str, &[u8])]) -> Result<()> {
+        entries.iter().try_for_each(|(key, value)| self.client.put(&self.key(key), value))?;
+        self.client.commit()?;
+        // Values stay where they are until someone asks, so that start-up does not grow with the job.
+        self.client.fence(false)
+    }
+
+    fn read(&self, index: u32, key: &str) -> Result<Vec<u8>> {
+        self.client.get(PeerId { index, ..self.client.job().me }, &self.key(key))
+    }
+
+    fn runtime(&self, card_key: String, inbox: &Inbox) -> Result<Box<dyn Runtime>> {
+        let mut losses = lock(&LOSSES);
+        losses.earlier.drain(..).for_each(|(peer, loss)| inbox.post(News::Lost(peer, loss)));
+        losses.inbox = Some(inbox.clone());
+        Ok(Box::new(Cards { client: self.client.clone(), key: self.key(&card_key) }))
+    }
+
+    fn process_sets(&self) -> Result<Vec<String>> {
+        Ok(self.client.process_sets())
+    }
+
+    fn process_set(&self, name: &str) -> Result<Members> {
+        let unlisted = || {
+            Error::unavailable(format_args!("the launcher does not list the members of `{name}`"))
+        };
+        self.client.process_set(name).map(Members::from_iter).ok_or_else(unlisted)
+    }
+
+    fn check_groups(&self) -> Result<(), String> {
+        self.client.check_groups()
+    }
+
+    fn construct_group(&self, name: &str, members: &Members, cid: LocalCid, done: GroupCallback) {
+        let members: Vec<_> = members.iter().collect();
+        self.client.construct(name, &members, cid, |context| done(context.map(|ContextId(id)| id)));
+    }
+
+    fn end_job(&self, status: u8, why: &str) {
+        self.client.abort(status.into(), why);
+        exit_now(status, why);
+    }
+
+    fn finalize(&self) {
+        self.client.finalize();
+    }
+}
+
+impl Runtime for Cards {
+    fn request_card(&mut self, peer: PeerId, inbox: &Inbox) {
+        let (inbox, same_node) = (inbox.clone(), self.client.is_local(peer));
+        self.client.get_then(peer, &self.key, move |card| {
+            let card = card.map_err(|cause| format!("has no address: {cause}"));
+            inbox.post(News::Card { peer, card, same_node });
+        });
+    }
+
+    fn request_cid(&mut self, group: u64, peer: PeerId, inbox: &Inbox) {
+        let inbox = inbox.clone();
+        self.client.remote_cid(peer, ContextId(group), move |cid| {
+            let cid = cid.map_err(|cause| format!("has no CID in the group's info: {cause}"));
+            inbox.post(News::Cid { group, peer, cid });
+        });
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
