@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tagweave_common::parameters::Spec;
 use tagweave_common::{Component, Device, Parameters};
+use tagweave_mtl_ofi::Ofi;
 use tagweave_pml_ucx::Ucx;
 
 /// A list of components. The default holds the built-in ones.
@@ -14,7 +15,7 @@ pub struct Registry {
 
 impl Default for Registry {
     fn default() -> Self {
-        Self { components: vec![Arc::new(Ucx)] }
+        Self { components: vec![Arc::new(Ucx), Arc::new(Ofi)] }
     }
 }
 
