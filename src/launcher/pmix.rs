@@ -119,7 +119,7 @@ impl Launcher for Pmix {
         entries.iter().try_for_each(|(key, value)| self.client.put(&self.key(key), value))?;
         self.client.commit()?;
         // Values stay where they are until someone asks, so that start-up does not grow with the job.
-        self.client.fence(false)
+        self.client.fence(!self.client.fetches_on_demand())
     }
 
     fn read(&self, index: u32, key: &str) -> Result<Vec<u8>> {

@@ -10,6 +10,7 @@ use tagweave_pmix_sys as sys;
 
 use super::Client;
 use super::events::Members;
+use crate::Version;
 use crate::call::wait;
 use crate::lock;
 use crate::value::{Info, Proc, Value, c_string};
@@ -52,6 +53,12 @@ impl Client {
             });
         })
         .map(drop)
+    }
+
+    /// Whether values from other nodes can be fetched without a collecting fence. A PMIx 3 server
+    /// answers a later client that they do not exist.
+    pub fn fetches_on_demand(&self) -> bool {
+        self.job().nodes == 1 || self.server_version().is_some_and(|Version(major, ..)| major >= 4)
     }
 
     /// Waits for the value that `peer` committed under `key` before a fence.

@@ -1,0 +1,26 @@
+# Runs tagweave under other people's launchers. docs/launchers.md says what each one does.
+
+LAUNCHED := target/release/examples/launched
+CONDA_OMPI4 = $$(tools/conda-env ompi4 openmpi=4.1)
+CONDA_PMIX6 = $$(tools/conda-env pmix6 libpmix=6.1)
+SHORT_RUNS ?= 1000
+
+.PHONY: launcher-programs test-launchers test-launchers-short test-short-runs
+
+launcher-programs:
+	tools/need libpmix2 openmpi-bin iproute2
+	cargo build --release -p tagweave -p tagweave-cli --bin tagweave --example launched
+
+# Needs only Debian's packages.
+test-launchers-short: launcher-programs
+	tests/launchers/check target/release mpirun
+
+test-launchers: launcher-programs
+	tools/need slurmctld slurmd slurm-client
+	ompi4=$(CONDA_OMPI4) && ompi5=$(CONDA_OMPI5) && pmix6=$(CONDA_PMIX6) && \
+	    tests/launchers/check target/release run "run:$$ompi5" "run:$$pmix6" \
+	        mpirun "mpirun:$$ompi4" "mpirun:$$ompi5" "prterun:$$ompi5" srun
+
+test-short-runs: launcher-programs
+	tests/launchers/repeat $(SHORT_RUNS) target/release/tagweave run -n 2 $(LAUNCHED) open
+	tests/launchers/repeat $(SHORT_RUNS) target/release/tagweave run -n 4 --nodes 2 $(LAUNCHED) send
