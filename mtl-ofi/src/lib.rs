@@ -18,7 +18,7 @@ use tagweave_common::{
     Capabilities, Component, Context, Error, Offer, Properties, Provider, Result,
 };
 
-use crate::fabric::{Description, Info, Library, Objects, set_default};
+use crate::fabric::{Description, Info, Library, Objects, Region, set_default};
 use crate::plan::{Matching, Plan};
 use crate::provider::OfiProvider;
 
@@ -71,7 +71,8 @@ impl Component for Ofi {
         for (name, value) in &properties.details {
             context.log.say(format_args!("ofi: {name}: {value}"));
         }
-        let objects = Objects::open(info, context.job_size as usize)?;
+        let objects =
+            Objects::open(info, context.job_size as usize, plan.shared_memory.then(Region::new))?;
         Ok(Box::new(OfiProvider::new(objects, &description, plan, properties, context.me)?))
     }
 }

@@ -40,7 +40,7 @@ pub struct Plan {
     pub completes_in_order: bool,
     /// How much room a receive needs beyond its buffer so that it is never truncated.
     pub overflow: usize,
-    /// Whether an endpoint is a file in `/dev/shm`, which others in its process use in place.
+    /// Whether it is `shm`.
     pub shared_memory: bool,
 }
 

@@ -15,10 +15,12 @@ mod endpoint;
 mod info;
 mod library;
 mod objects;
+mod region;
 mod sockets;
 
 pub use endpoint::{Arrival, Endpoint, Filter, Finished, Label, Operation, Refusal};
 pub use info::{Description, Info};
 pub use library::{Errno, Library, Version, set_default};
 pub use objects::{Address, Objects};
+pub use region::Region;
 pub use sockets::kernel_has_bytes_to_deliver;

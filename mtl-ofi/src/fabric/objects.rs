@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use tagweave_common::{Error, Result};
 use tagweave_libfabric_sys::{self as sys, fid, fid_av, fid_cq, fid_ep};
 
-use super::{Errno, Info};
+use super::{Errno, Info, Region};
 
 /// Longer than the name of an endpoint in any provider.
 const LONGEST_NAME: usize = 512;
@@ -18,10 +18,11 @@ pub struct Objects {
     pub(super) endpoint: Arc<Handle<fid_ep>>,
     pub(super) queue: Arc<Handle<fid_cq>>,
     addresses: Arc<Handle<fid_av>>,
-    cohort: Option<Arc<Cohort>>,
+    _shared: Option<(Region, Arc<Cohort>)>,
 }
 
-/// Endpoints that stay open until none of them is in use.
+/// The endpoints of `shm` in this process. They use each other's regions without mapping them
+/// again, so each stays open, though idle, until none is in use.
 type Cohort = Mutex<Vec<Arc<Handle<fid_ep>>>>;
 type Parents = Arc<dyn Any + Send + Sync>;
 
@@ -30,8 +31,8 @@ type Parents = Arc<dyn Any + Send + Sync>;
 pub struct Address(pub(super) sys::fi_addr_t);
 
 impl Objects {
-    /// Opens the endpoint that `info` describes, for about `peers` peers.
-    pub fn open(info: Info, peers: usize) -> Result<Self> {
+    /// Opens the endpoint that `info` describes, for about `peers` peers. One of `shm` needs a region.
+    pub fn open(info: Info, peers: usize, region: Option<Region>) -> Result<Self> {
         let (functions, raw, none) = (&info.library.functions, info.raw.as_ptr(), ptr::null_mut());
         let mut queue_attributes = sys::fi_cq_attr {
             format: sys::FI_CQ_FORMAT_TAGGED,
@@ -68,23 +69,26 @@ impl Objects {
                 |out| call!(domain.raw, ops => endpoint(raw, out, none)),
             )?;
             let (this, both_ways) = (endpoint.raw, (sys::FI_TRANSMIT | sys::FI_RECV).into());
-            Errno::check(call!(this, fid.ops => bind(queue.raw.cast(), both_ways)))
+            let named = region.as_ref().map(Region::name).map_or(
+                0,
+                |mut name| call!(this, cm => setname(name.as_mut_ptr().cast(), name.len())),
+            );
+            Errno::check(named)
+                .and_then(|()| {
+                    Errno::check(call!(this, fid.ops => bind(queue.raw.cast(), both_ways)))
+                })
                 .and_then(|()| Errno::check(call!(this, fid.ops => bind(addresses.raw.cast(), 0))))
                 .and_then(|()| {
                     Errno::check(call!(this, fid.ops => control(sys::FI_ENABLE as _, none)))
                 })
                 .map_err(|cause| Error::system("enable libfabric's endpoint", cause))?;
-            Ok(Self { endpoint: Arc::new(endpoint), queue, addresses, cohort: None })
+            let endpoint = Arc::new(endpoint);
+            let shared = region.map(|mut region| {
+                region.adopt();
+                (region, join_cohort(endpoint.clone()))
+            });
+            Ok(Self { endpoint, queue, addresses, _shared: shared })
         }
-    }
-
-    /// Keeps the endpoint open, though idle, until all in this process that ask for it are dropped.
-    pub fn close_with_the_others(&mut self) {
-        static COHORT: Mutex<Weak<Cohort>> = Mutex::new(Weak::new());
-        let mut shared = COHORT.lock().unwrap_or_else(PoisonError::into_inner);
-        let cohort = self.cohort.insert(shared.upgrade().unwrap_or_default());
-        *shared = Arc::downgrade(cohort);
-        cohort.lock().unwrap_or_else(PoisonError::into_inner).push(self.endpoint.clone());
     }
 
     /// What peers insert to reach this endpoint.
@@ -117,6 +121,15 @@ impl Objects {
         // SAFETY: `insert` made the address. A failure only leaves the entry in place.
         unsafe { call!(self.addresses.raw, ops => remove(&mut address.0, 1, 0)) };
     }
+}
+
+fn join_cohort(endpoint: Arc<Handle<fid_ep>>) -> Arc<Cohort> {
+    static CURRENT: Mutex<Weak<Cohort>> = Mutex::new(Weak::new());
+    let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
+    let cohort: Arc<Cohort> = current.upgrade().unwrap_or_default();
+    *current = Arc::downgrade(&cohort);
+    cohort.lock().unwrap_or_else(PoisonError::into_inner).push(endpoint);
+    cohort
 }
 
 /// An open object, which keeps the objects that it was made from open until it has closed.

@@ -96,16 +96,12 @@ enum Purpose {
 
 impl OfiProvider {
     pub fn new(
-        mut objects: Objects,
+        objects: Objects,
         description: &Description,
         plan: Plan,
         properties: Properties,
         me: PeerId,
     ) -> Result<Self> {
-        if plan.shared_memory {
-            // Ranks that are threads use each other's regions without mapping them again.
-            objects.close_with_the_others();
-        }
         let name = objects.name().map_err(|cause| Error::system("name the endpoint", cause))?;
         let mut provider = Self {
             endpoint: Endpoint::new(objects, description.max_inject, plan.overflow),

@@ -1,7 +1,7 @@
 //! Peers: their addresses, what waits to go to them, and how they leave.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
@@ -10,7 +10,7 @@ use tagweave_common::{Error, Events, Fault, Loss, Notice, Peer, PeerId, PeerMap,
 use super::OfiProvider;
 use super::flush::Receipt;
 use super::send::Outgoing;
-use crate::fabric::{Address, Description, Errno, Objects};
+use crate::fabric::{Address, Description, Errno, Objects, Region};
 use crate::plan::{Matching, Plan};
 
 /// Changes whenever `wire` does.
@@ -36,7 +36,6 @@ pub struct Peers {
     /// Everything that both ends must agree on, in words.
     dialect: String,
     way: String,
-    shared_memory: bool,
 }
 
 #[derive(Default)]
@@ -57,7 +56,7 @@ pub struct Leaving {
 
 impl Peers {
     pub fn new(own_name: Vec<u8>, description: &Description, plan: &Plan) -> Self {
-        let Plan { tag_mode, tags, matching, whole_limit, shared_memory, .. } = *plan;
+        let Plan { tag_mode, tags, matching, whole_limit, .. } = *plan;
         let layout = tags.layout;
         let Description { provider, domain, .. } = description;
         let mut dialect = format!(
@@ -77,7 +76,6 @@ impl Peers {
             own_name,
             dialect,
             way: format!("libfabric's {provider} on {domain}"),
-            shared_memory,
         }
     }
 
@@ -102,7 +100,7 @@ impl Peers {
             let address = objects.insert(name).map_err(|cause| Error::system(doing, cause))?;
             let state = self.states.get_or_insert_with(peer.id, PeerState::default);
             state.address = Some(address);
-            state.file = if self.shared_memory { shared_memory_file(name) } else { None };
+            state.file = Region::file_of(name);
         }
         Ok(self.way.clone())
     }
@@ -281,11 +279,4 @@ impl OfiProvider {
         });
         self.events.notices.push(Notice::Drained(peer));
     }
-}
-
-/// The file behind an endpoint of libfabric's `shm`, whose name is `fi_shm://PID:UID:NUMBER`.
-fn shared_memory_file(name: &[u8]) -> Option<PathBuf> {
-    let file = str::from_utf8(name).ok()?.trim_end_matches('\0').strip_prefix("fi_shm://")?;
-    let numbers = file.split(':').all(|part| part.parse::<u32>().is_ok());
-    numbers.then(|| Path::new("/dev/shm").join(file))
 }
