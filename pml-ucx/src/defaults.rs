@@ -2,17 +2,23 @@
 
 use tagweave_common::Device;
 
-/// A UCX setting, named without `UCX_`.
+/// A UCX setting, named without `UCX_`. Some come twice below, because UCX 1.13 wants the name
+/// without its transport and later versions want it with.
 pub type Setting = (&'static str, String);
 
 const ALWAYS: [(&str, &str); 3] = [
     // An endpoint that reports failures makes no use of cross-memory attach without this.
     ("CMA_MEMORY_INVALIDATE", "y"),
-    // The same, as UCX 1.13 wants it spelt.
     ("MEMORY_INVALIDATE", "y"),
     // UCX 1.13's queue of 64 fills during a burst.
     ("MM_FIFO_SIZE", "256"),
 ];
+
+/// UCX 1.13 completes a zero-copy send twice if its TCP connection breaks, and aborts. Copying
+/// in larger pieces costs less than that way saved. UCX 1.22 is the first seen to be sound.
+const COPY_ON_TCP: [(&str, &str); 3] =
+    [("ZCOPY_THRESH", "inf"), ("TCP_TX_SEG_SIZE", "64k"), ("TX_SEG_SIZE", "64k")];
+const SOUND_ON_TCP: [u32; 3] = [1, 22, 0];
 
 /// How the names of the transports on verbs begin.
 const VERBS: [&str; 4] = ["ib", "rc", "dc", "ud"];
@@ -20,6 +26,8 @@ const VERBS: [&str; 4] = ["ib", "rc", "dc", "ud"];
 /// What the defaults depend on.
 #[derive(Clone, Copy)]
 pub struct Situation<'a> {
+    /// UCX's version.
+    pub version: [u32; 3],
     /// The names of the environment's variables.
     pub variables: &'a [String],
     /// UCX's own configuration, as it prints it.
@@ -33,13 +41,19 @@ pub struct Situation<'a> {
 impl Situation<'_> {
     /// The settings to make.
     pub fn defaults(&self) -> Vec<Setting> {
-        let mut settings = ALWAYS.map(|(name, value)| (name, value.to_owned())).to_vec();
+        let mut fixed = ALWAYS.to_vec();
         let verbs = !self.ports.is_empty() && self.allows(&VERBS);
+        let tcp = self.allows(&["tcp"]);
         // This lets such an endpoint use shared memory, whose queue a killed sender can block.
         // A job that is to go on does without, if there is another way.
-        if !(self.keep_going && (verbs || self.allows(&["tcp"]))) {
-            settings.push(("MM_ERROR_HANDLING", "y".into()));
+        if !(self.keep_going && (verbs || tcp)) {
+            fixed.push(("MM_ERROR_HANDLING", "y"));
         }
+        if tcp && !verbs && self.version < SOUND_ON_TCP {
+            fixed.extend(COPY_ON_TCP);
+        }
+        let mut settings: Vec<Setting> =
+            fixed.iter().map(|&(name, value)| (name, value.into())).collect();
         if let [nearest, _, ..] = self.ports
             && verbs
             && self.value("UCX_NET_DEVICES=") == "all"
@@ -67,7 +81,7 @@ impl Situation<'_> {
 /// Whether a variable bears on a setting. UCX takes `UCX_FIFO_SIZE`, `UCX_MM_FIFO_SIZE` and
 /// `UCX_POSIX_FIFO_SIZE` for one field.
 fn sets(variable: &str, setting: &str) -> bool {
-    let field = ["MM_", "CMA_"].iter().find_map(|family| setting.strip_prefix(family));
+    let field = ["MM_", "CMA_", "TCP_"].iter().find_map(|family| setting.strip_prefix(family));
     variable.starts_with("UCX_")
         && variable.strip_suffix(field.unwrap_or(setting)).is_some_and(|rest| rest.ends_with('_'))
 }
@@ -78,8 +92,13 @@ mod tests {
 
     use super::*;
 
-    const PLAIN: Situation =
-        Situation { variables: &[], configuration: "", ports: &[], keep_going: false };
+    const PLAIN: Situation = Situation {
+        version: [1, 13, 1],
+        variables: &[],
+        configuration: "",
+        ports: &[],
+        keep_going: false,
+    };
 
     fn value(name: &str, situation: Situation) -> Option<String> {
         situation.defaults().into_iter().find(|(made, _)| *made == name).map(|(_, value)| value)
@@ -105,6 +124,15 @@ mod tests {
         assert!(!shares_memory(true, "UCX_TLS=all"));
         assert!(shares_memory(true, "UCX_TLS=sm,self"));
         assert!(shares_memory(true, "UCX_TLS=^tcp"));
+    }
+
+    #[test]
+    fn zero_copy_is_given_up_only_where_it_can_abort() {
+        assert!(value("ZCOPY_THRESH", PLAIN).is_some());
+        assert!(value("ZCOPY_THRESH", Situation { version: SOUND_ON_TCP, ..PLAIN }).is_none());
+        assert!(
+            value("ZCOPY_THRESH", Situation { configuration: "UCX_TLS=sm", ..PLAIN }).is_none()
+        );
     }
 
     #[test]

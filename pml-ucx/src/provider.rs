@@ -50,6 +50,7 @@ impl UcxProvider {
             std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()).collect();
         let mut made = Vec::new();
         let situation = Situation {
+            version: library.numbers,
             variables: &variables,
             configuration: &config.text(),
             ports: &crate::ports(context.devices),

@@ -17,6 +17,7 @@ const LIBUCP: Wanted =
 /// The process's one copy of UCX.
 pub struct Library {
     functions: sys::Ucp,
+    pub numbers: [u32; 3],
     pub version: String,
     pub path: PathBuf,
 }
@@ -49,7 +50,7 @@ impl Library {
         if (found.0, found.1) < (major, minor) {
             return Err(unfit(format!("{} is UCX {version}", path.display())));
         }
-        Ok(LOADED.get_or_init(|| Self { functions, version, path }))
+        Ok(LOADED.get_or_init(|| Self { functions, numbers: found.into(), version, path }))
     }
 
     /// Runs `call` while UCX's log drops this thread's complaints that begin with `text`.
