@@ -18,7 +18,7 @@ pub struct Objects {
     pub(super) endpoint: Arc<Handle<fid_ep>>,
     pub(super) queue: Arc<Handle<fid_cq>>,
     addresses: Arc<Handle<fid_av>>,
-    _shared: Option<(Region, Arc<Cohort>)>,
+    shared: Option<(Region, Arc<Cohort>)>,
 }
 
 /// The endpoints of `shm` in this process. They use each other's regions without mapping them
@@ -87,8 +87,13 @@ impl Objects {
                 region.adopt();
                 (region, join_cohort(endpoint.clone()))
             });
-            Ok(Self { endpoint, queue, addresses, _shared: shared })
+            Ok(Self { endpoint, queue, addresses, shared })
         }
+    }
+
+    /// The region of an endpoint of `shm`.
+    pub fn region(&mut self) -> Option<&mut Region> {
+        self.shared.as_mut().map(|(region, _)| region)
     }
 
     /// What peers insert to reach this endpoint.

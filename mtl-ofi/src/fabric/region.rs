@@ -1,8 +1,8 @@
 //! The file in `/dev/shm` behind an endpoint of libfabric's `shm`.
 //!
 //! Peers open it by name at any time, and libfabric removes it only when the endpoint closes. So
-//! its owner also removes it at exit, a peer does when the owner is killed, and the next job does
-//! when all were.
+//! its owner also removes it at exit, together with those of peers that were killed, and the next
+//! process to start removes those that nobody was left to.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -23,6 +23,8 @@ static OWN: Mutex<Vec<(u32, PathBuf)>> = Mutex::new(Vec::new());
 pub struct Region {
     file_name: String,
     lock: Option<File>,
+    /// This region's file, and those of lost peers.
+    files: Vec<PathBuf>,
 }
 
 impl Region {
@@ -30,7 +32,11 @@ impl Region {
     pub fn new() -> Self {
         remove_leftovers();
         let random = RandomState::new().hash_one(());
-        Self { file_name: format!("{PREFIX}{}-{random:x}", std::process::id()), lock: None }
+        Self {
+            file_name: format!("{PREFIX}{}-{random:x}", std::process::id()),
+            lock: None,
+            files: Vec::new(),
+        }
     }
 
     /// The endpoint's name, as a C string.
@@ -44,7 +50,14 @@ impl Region {
         // SAFETY: the C library runs or forgets the function before its code is unloaded.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(remove_own) });
         self.lock = File::open(self.path()).ok().filter(|file| file.lock_shared().is_ok());
-        OWN.lock().unwrap_or_else(PoisonError::into_inner).push((std::process::id(), self.path()));
+        self.remove_later(self.path());
+    }
+
+    /// Removes `file` with this region's. Until then other survivors may have to open it, and
+    /// libfabric 1.17 crashes if they cannot.
+    pub fn remove_later(&mut self, file: PathBuf) {
+        OWN.lock().unwrap_or_else(PoisonError::into_inner).push((std::process::id(), file.clone()));
+        self.files.push(file);
     }
 
     /// The file behind the endpoint with this name, if it is one of tagweave's.
@@ -60,9 +73,12 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let path = self.path();
-        OWN.lock().unwrap_or_else(PoisonError::into_inner).retain(|(_, own)| *own != path);
-        let _ = fs::remove_file(path);
+        OWN.lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .retain(|(_, own)| !self.files.contains(own));
+        for file in &self.files {
+            let _ = fs::remove_file(file);
+        }
     }
 }
 

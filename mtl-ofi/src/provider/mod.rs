@@ -212,7 +212,7 @@ impl Provider for OfiProvider {
     }
 
     fn lose_peer(&mut self, peer: PeerId) {
-        self.peers.lose(peer);
+        self.peers.lose(peer, &mut self.endpoint.objects);
     }
 
     fn send(&mut self, send: &SendOp) -> Result<Sent, Fault> {

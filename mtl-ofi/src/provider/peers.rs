@@ -179,7 +179,11 @@ impl Peers {
         self.states.get(peer).is_some_and(|state| !state.backlog.is_empty())
     }
 
-    pub fn lose(&mut self, peer: PeerId) {
+    pub fn lose(&mut self, peer: PeerId, objects: &mut Objects) {
+        let file = self.states.get_mut(peer).and_then(|state| state.file.take());
+        if let (Some(file), Some(region)) = (file, objects.region()) {
+            region.remove_later(file);
+        }
         self.stop_sending(peer);
         self.lost.insert(peer);
         if self.leaving.iter().all(|leaving| leaving.peer != peer) {
@@ -256,14 +260,10 @@ impl OfiProvider {
         for operation in self.endpoint.find(with_peer) {
             self.endpoint.cancel(operation);
         }
-        let state = self.peers.states.remove(peer).unwrap_or_default();
-        if let Some(address) = state.address {
+        if let Some(address) = self.peers.states.remove(peer).and_then(|state| state.address) {
             self.endpoint.objects.remove(address);
         }
-        if let Some(file) = state.file {
-            // It is gone already unless its owner was killed.
-            let _ = std::fs::remove_file(file);
-        }
+
         self.poll_until_idle();
         for operation in self.endpoint.find(with_peer) {
             if let Some(purpose) = self.endpoint.abandon(operation) {

@@ -100,6 +100,7 @@ fn every_transfer_with_a_killed_peer_fails_and_other_peers_carry_on() {
         let (token, _) = world.receive(Some(1), None, 300_000);
         world.expect(token, 1, 9, &payload(9, 300_000));
         assert!(world.wait(send).is_ok());
+        drop(world);
         let its_own = format!("tagweave-ofi-{}-", victim.0.id());
         let mut files = std::fs::read_dir("/dev/shm").unwrap().flatten();
         assert!(!files.any(|file| file.file_name().to_string_lossy().starts_with(&its_own)));
