@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use tagweave_common::Parameter;
-use tagweave_common::parameters::Spec;
+use tagweave_common::parameters::{KEEP_GOING, Spec};
 
 pub static LIBRARY: Parameter<Option<PathBuf>> =
     Parameter::path("mtl_ofi_library", "The libfabric to load, or its folder");
@@ -45,5 +45,6 @@ pub fn all() -> Vec<&'static Spec> {
         &TAG_MODE.spec,
         &MATCHING.spec,
         &MESSAGE_LIMIT.spec,
+        &KEEP_GOING.spec,
     ]
 }

@@ -3,6 +3,7 @@
 
 use std::fmt;
 
+use tagweave_common::parameters::KEEP_GOING;
 use tagweave_common::{Context, Error, Parameters, Result, TagLayout};
 
 use crate::fabric::{Description, Version};
@@ -46,6 +47,12 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(provider: &Description, version: Version, parameters: &Parameters) -> Result<Self> {
+        if is_early_shm(provider, version) && parameters.get(&KEEP_GOING) {
+            return Err(Error::unavailable(format!(
+                "`shm` of libfabric {version} spins for ever on a lock that a killed rank held; in a job \
+                 that is to go on, use its `tcp`, or `pml = shm`"
+            )));
+        }
         let matching = Matching::choose(provider, version, parameters)?;
         let (tag_mode, layout) = tag_mode(provider, version, matching, parameters.get(&TAG_MODE))?;
         let shared_memory = provider.is_any_of(&["shm"]);
@@ -145,8 +152,8 @@ fn matching_flaw(provider: &Description, version: Version) -> Option<&'static st
     }
 }
 
-/// Whether this is a `shm` that may lack probes, and ignore the mask of a receive that is posted
-/// after its message has come.
+/// Whether this is a `shm` that may lack probes, share a spin lock between processes, and ignore
+/// the mask of a receive that is posted after its message has come.
 fn is_early_shm(provider: &Description, version: Version) -> bool {
     provider.is_any_of(&["shm"]) && version < Version(2, 0)
 }
@@ -240,6 +247,16 @@ mod tests {
         assert_eq!(chosen(Description { directed: false, ..slingshot() }), layout(8, 18, 20));
         let no_data = Description { completion_data: 0, tag_bits: 64, ..slingshot() };
         assert_eq!(chosen(no_data), layout(12, 18, 32));
+    }
+
+    #[test]
+    fn a_job_that_is_to_go_on_is_kept_from_a_shared_spin_lock() {
+        let mut parameters = Parameters::new(crate::parameters::all());
+        parameters.set(KEEP_GOING.spec.name, "true", Origin::Code).unwrap();
+        let shm = Description { provider: "shm".into(), max_inject: 4096, ..slingshot() };
+        let refusal = Plan::new(&shm, Version(1, 17), &parameters).unwrap_err().to_string();
+        assert!(refusal.contains("killed rank"), "{refusal}");
+        assert!(Plan::new(&shm, Version(2, 6), &parameters).is_ok());
     }
 
     #[test]

@@ -9,7 +9,7 @@ mod ucp;
 
 use std::path::PathBuf;
 
-use tagweave_common::parameters::Spec;
+use tagweave_common::parameters::{KEEP_GOING, Spec};
 use tagweave_common::{
     Component, Context, Device, Fabric, Offer, Parameter, Provider, Result, TagLayout,
 };
@@ -22,11 +22,6 @@ static ERROR_HANDLING: Parameter<bool> = Parameter::flag(
     "pml_ucx_error_handling",
     "true",
     "Whether UCX reports a failed peer instead of aborting; it offloads matching only without",
-);
-static KEEP_GOING: Parameter<bool> = Parameter::flag(
-    "mpi_ft_enable",
-    "false",
-    "Whether the job goes on after a rank is killed, so that ucx must avoid its shared-memory queue",
 );
 
 /// The same fields as Open MPI's pml/ucx, so that programs meet the same limits.

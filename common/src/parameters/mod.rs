@@ -14,6 +14,13 @@ pub use value::{FromValue, Kind, NameFilter, Value};
 
 use crate::{Error, Result};
 
+/// Declared here because several providers read it.
+pub static KEEP_GOING: Parameter<bool> = Parameter::flag(
+    "mpi_ft_enable",
+    "false",
+    "Whether the job goes on after a rank is killed, so that queues which that blocks are avoided",
+);
+
 /// The declaration of a parameter, without its Rust type.
 #[derive(Debug)]
 pub struct Spec {

@@ -92,8 +92,12 @@ impl World {
             .unwrap();
     }
 
-    pub fn progress(&mut self) {
+    pub fn check_deadline(&self) {
         assert!(self.started.elapsed() < DEADLINE, "no end in sight; notices: {:?}", self.notices);
+    }
+
+    pub fn progress(&mut self) {
+        self.check_deadline();
         for rank in 0..self.ranks.len() as u32 {
             let Some(provider) = &mut self.ranks[rank as usize] else { continue };
             let mut events = Events::default();
