@@ -47,4 +47,7 @@ pub use tagweave_pml::{Counters, Registry};
 /// What it takes to write a provider. `docs/providers.md` is the guide.
 pub mod provider {
     pub use tagweave_common::*;
+    pub use tagweave_engine::{
+        Both, Decoder, EngineComponent, Flow, Frame, Header, Link, Route, Sink, Written,
+    };
 }

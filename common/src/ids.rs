@@ -81,6 +81,13 @@ pub struct PeerId {
     pub index: u32,
 }
 
+impl PeerId {
+    /// Whether a name that came over a wire could be a real one. Tables are sized by it.
+    pub fn is_plausible(self) -> bool {
+        self.index < 1 << 24
+    }
+}
+
 impl fmt::Display for PeerId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "process {}", self.index)

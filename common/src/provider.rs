@@ -254,7 +254,11 @@ impl Events {
     }
 
     /// Moves everything from `earlier`, where a provider keeps what happens between two calls.
+    #[inline]
     pub fn append(&mut self, earlier: &mut Events) {
+        if self.is_empty() {
+            return std::mem::swap(self, earlier);
+        }
         self.completions.append(&mut earlier.completions);
         self.notices.append(&mut earlier.notices);
     }

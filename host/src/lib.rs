@@ -5,5 +5,5 @@
 mod machine;
 mod network;
 
-pub use machine::{Machine, core_cache_size, random};
+pub use machine::{Machine, core_cache_size, explain, random};
 pub use network::{Endpoint, Network, Reach, dial, parameters};

@@ -1,6 +1,6 @@
 //! Which kernel and namespaces a process lives in, and what its processor is like.
 
-use std::fs;
+use std::{fs, io};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
@@ -56,4 +56,12 @@ pub fn random() -> Result<[u8; 16]> {
     rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
         .map_err(|cause| Error::system("get random bytes", cause))?;
     Ok(bytes)
+}
+
+/// Adds the remedy to an error that a limit of this process causes.
+pub fn explain(cause: io::Error) -> io::Error {
+    if cause.raw_os_error() != Some(rustix::io::Errno::MFILE.raw_os_error()) {
+        return cause;
+    }
+    io::Error::other("this process has run out of file descriptors (raise `ulimit -n`)")
 }

@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use tagweave_common::parameters::Spec;
-use tagweave_common::{Component, Device, Parameters};
+use tagweave_common::{Component, Device, Offer, Parameters};
+use tagweave_engine::{Both, EngineComponent};
 use tagweave_mtl_ofi::Ofi;
+use tagweave_pml_shm::Shm;
+use tagweave_pml_tcp::Tcp;
 use tagweave_pml_ucx::Ucx;
 
 /// A list of components. The default holds the built-in ones.
@@ -15,7 +18,24 @@ pub struct Registry {
 
 impl Default for Registry {
     fn default() -> Self {
-        Self { components: vec![Arc::new(Ucx), Arc::new(Ofi)] }
+        let both = EngineComponent::<Both<Shm, Tcp>>::new(
+            "shm,tcp",
+            Offer::DEFAULT,
+            "shared memory within a node, TCP between nodes",
+        );
+        let shm =
+            EngineComponent::<Shm>::new("shm", Offer::DEFAULT - 1, "the whole job is on one node");
+        let tcp =
+            EngineComponent::<Tcp>::new("tcp", Offer::DEFAULT - 10, "it needs only a network");
+        Self {
+            components: vec![
+                Arc::new(both),
+                Arc::new(shm),
+                Arc::new(tcp),
+                Arc::new(Ucx),
+                Arc::new(Ofi),
+            ],
+        }
     }
 }
 

@@ -1,0 +1,348 @@
+//! The receiver's half of the protocols: matching what arrives, and landing its payload.
+
+use tagweave_common::{
+    Envelope, Fault, Handle, Loss, Notice, PeerId, Received, RecvBuffer, Status, Token,
+};
+
+use crate::frame::Kind;
+use crate::protocol::Protocol;
+use crate::{Flow, Header, Sink};
+
+/// The longest payload that a waiting message keeps in its queue entry.
+const INLINE: usize = 16;
+/// The longest message that is fetched ahead of its receive when its sender had no credit.
+/// Programs lean on sends of this size returning, though MPI does not promise it.
+const FETCH_LIMIT: usize = 64 << 10;
+/// The handle of a receive that has matched, and so cannot be cancelled.
+const MATCHED: Handle = Handle(u64::MAX);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Receive {
+    pub(crate) buffer: RecvBuffer,
+    pub(crate) token: Token,
+}
+
+/// A message that no receive has matched.
+#[derive(Clone, Copy)]
+pub(crate) struct Message {
+    pub(crate) len: usize,
+    payload: Payload,
+}
+
+#[derive(Clone, Copy)]
+enum Payload {
+    Inline([u8; INLINE]),
+    /// In this transfer, whole or still arriving.
+    Stored(u32),
+    /// Still with its sender.
+    Offered {
+        peer: PeerId,
+        send: u32,
+    },
+}
+
+const _: () = assert!(size_of::<Message>() <= 32);
+
+/// A payload that is on its way in, or stored.
+pub(crate) struct Transfer {
+    pub(crate) peer: PeerId,
+    status: Status,
+    /// How many bytes are coming, and how many of them have come.
+    expected: usize,
+    arrived: usize,
+    /// Whether it waits for a [`Kind::Data`] frame.
+    accepted: bool,
+    /// The synchronous send to answer once it is matched and whole.
+    synchronous: Option<u32>,
+    target: Target,
+}
+
+enum Target {
+    Receive(Receive),
+    Store(Vec<u8>),
+}
+
+impl Transfer {
+    pub(crate) fn receiver(&self) -> Option<Token> {
+        if let Target::Receive(receive) = self.target { Some(receive.token) } else { None }
+    }
+}
+
+#[inline]
+pub(crate) fn status(envelope: &Envelope, len: usize) -> Status {
+    Status { source: envelope.source, tag: envelope.tag, len }
+}
+
+impl Sink for Protocol {
+    #[inline(always)]
+    fn frame(&mut self, peer: PeerId, header: Header, body: &[u8]) -> Flow {
+        match self.peers.get_mut(peer) {
+            Some(state) if header.kind() == Some(Kind::Eager) && body.len() == header.len() => {
+                if self.pool.redeem(&mut state.account, body.len()) {
+                    self.top_up(peer);
+                }
+                self.take_whole_message(peer, header, body)
+            }
+            _ => self.take_other_frame(peer, header, body),
+        }
+    }
+
+    fn body(&mut self, peer: PeerId, bytes: &[u8]) -> Flow {
+        self.land(peer, bytes.len(), |target, offset| match target {
+            Target::Receive(receive) => receive.buffer.write(offset, bytes),
+            Target::Store(stored) => stored.extend_from_slice(bytes),
+        })
+    }
+
+    fn window(&mut self, peer: PeerId) -> Option<&mut [u8]> {
+        let Transfer { target, arrived, expected, .. } =
+            &mut self.transfers[self.peers.get(peer)?.inflow? as usize];
+        let Target::Receive(receive) = target else { return None };
+        let end = receive.buffer.capacity().min(*expected);
+        receive.buffer.as_mut_slice()?.get_mut(*arrived..end).filter(|window| !window.is_empty())
+    }
+
+    fn filled(&mut self, peer: PeerId, count: usize) {
+        self.land(peer, count, |_, _| {});
+    }
+
+    fn flushed(&mut self, peer: PeerId) {
+        self.complete_held(peer);
+    }
+
+    fn broken(&mut self, peer: PeerId, loss: Loss) {
+        self.events.notices.push(Notice::Lost(peer, loss));
+    }
+}
+
+impl Protocol {
+    /// Gives a waiting message to the receive that has matched it.
+    #[inline]
+    pub(crate) fn deliver(
+        &mut self,
+        envelope: &Envelope,
+        message: Message,
+        mut receive: Receive,
+    ) -> Result<Received, Fault> {
+        let status = status(envelope, message.len);
+        match message.payload {
+            Payload::Inline(bytes) => {
+                receive.buffer.write(0, &bytes[..message.len]);
+                self.pool.release(message.len);
+                Ok(Received::Done(status))
+            }
+            Payload::Stored(slot) => self.deliver_stored(slot, receive),
+            Payload::Offered { peer, send } => {
+                self.peers.get(peer).ok_or(Fault::PeerLost(peer))?;
+                self.accept(peer, send, status, Target::Receive(receive));
+                Ok(Received::Posted(MATCHED))
+            }
+        }
+    }
+
+    /// Copies what has been stored. The rest, if any is to come, goes straight to the receive.
+    fn deliver_stored(&mut self, slot: u32, mut receive: Receive) -> Result<Received, Fault> {
+        let transfer = &mut self.transfers[slot as usize];
+        self.pool.release(transfer.status.len);
+        let (peer, whole) =
+            (transfer.peer, transfer.arrived == transfer.expected && !transfer.accepted);
+        if !whole && self.peers.get(peer).is_none() {
+            self.transfers.remove(slot as usize);
+            return Err(Fault::PeerLost(peer));
+        }
+        if let Target::Store(stored) = &transfer.target {
+            receive.buffer.write(0, stored);
+        }
+        transfer.target = Target::Receive(receive);
+        Ok(if whole { Received::Done(self.conclude(slot)) } else { Received::Posted(MATCHED) })
+    }
+
+    #[inline(always)]
+    fn take_whole_message(&mut self, peer: PeerId, header: Header, body: &[u8]) -> Flow {
+        match self.posted.take(&header.envelope) {
+            Some(Receive { mut buffer, token }) => {
+                buffer.write(0, body);
+                self.finish(token, status(&header.envelope, body.len()))
+            }
+            None => self.store_whole_message(peer, header, body),
+        }
+    }
+
+    #[inline(never)]
+    fn store_whole_message(&mut self, peer: PeerId, header: Header, body: &[u8]) -> Flow {
+        let mut bytes = [0; INLINE];
+        let Some(inline) = bytes.get_mut(..body.len()) else {
+            return self.begin_eager(peer, header, None, body);
+        };
+        inline.copy_from_slice(body);
+        self.keep(header, Payload::Inline(bytes));
+        Flow::More
+    }
+
+    #[inline(never)]
+    fn take_other_frame(&mut self, peer: PeerId, header: Header, body: &[u8]) -> Flow {
+        if self.peers.get(peer).is_none() && self.meet(peer).is_none() {
+            return Flow::More;
+        }
+        let Some(state) = self.peers.get_mut(peer) else { return Flow::More };
+        match header.kind() {
+            Some(Kind::Eager | Kind::EagerSynchronous) => {
+                if self.pool.redeem(&mut state.account, header.len()) {
+                    self.top_up(peer);
+                }
+                let receive = self.posted.take(&header.envelope);
+                return self.begin_eager(peer, header, receive, body);
+            }
+            Some(Kind::Data) => return self.begin_data(peer, header, body),
+            Some(Kind::Offer | Kind::OfferWithoutCredit) => self.take_offer(peer, header),
+            Some(Kind::Accept | Kind::Matched) => self.take_answer(peer, header),
+            Some(Kind::Credit) => state.account.receive_grant(header.len()),
+            None => self.reject(peer, "a frame of an unknown kind"),
+        }
+        Flow::More
+    }
+
+    fn begin_eager(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        receive: Option<Receive>,
+        body: &[u8],
+    ) -> Flow {
+        let len = header.len();
+        let slot = self.transfers.insert(Transfer {
+            peer,
+            status: status(&header.envelope, len),
+            expected: len,
+            arrived: 0,
+            accepted: false,
+            synchronous: (header.kind() == Some(Kind::EagerSynchronous)).then_some(header.send),
+            // The length is the peer's word, so it reserves no more than credit could cover.
+            target: receive.map_or_else(
+                || Target::Store(Vec::with_capacity(len.min(self.pool.budget() / 4))),
+                Target::Receive,
+            ),
+        }) as u32;
+        if receive.is_none() {
+            self.keep(header, Payload::Stored(slot));
+        }
+        self.open_inflow(peer, slot, body)
+    }
+
+    fn begin_data(&mut self, peer: PeerId, header: Header, body: &[u8]) -> Flow {
+        match self.transfers.get_mut(header.transfer() as usize) {
+            Some(transfer)
+                if transfer.peer == peer
+                    && transfer.accepted
+                    && transfer.expected == header.len() =>
+            {
+                transfer.accepted = false;
+                self.open_inflow(peer, header.transfer(), body)
+            }
+            _ => {
+                self.reject(peer, "a payload that was not asked for");
+                Flow::More
+            }
+        }
+    }
+
+    fn take_offer(&mut self, peer: PeerId, header: Header) {
+        let (status, starved) = (
+            status(&header.envelope, header.len()),
+            header.kind() == Some(Kind::OfferWithoutCredit),
+        );
+        if starved {
+            self.top_up(peer);
+        }
+        if let Some(receive) = self.posted.take(&header.envelope) {
+            self.accept(peer, header.send, status, Target::Receive(receive));
+        } else if starved && status.len <= FETCH_LIMIT && self.pool.has_room_for(status.len) {
+            let slot = self.accept(
+                peer,
+                header.send,
+                status,
+                Target::Store(Vec::with_capacity(status.len)),
+            );
+            self.keep(header, Payload::Stored(slot));
+        } else {
+            self.unexpected.push(
+                header.envelope,
+                Message { len: status.len, payload: Payload::Offered { peer, send: header.send } },
+            );
+        }
+    }
+
+    /// Asks for as much of an offered payload as its target has room for.
+    fn accept(&mut self, peer: PeerId, send: u32, status: Status, target: Target) -> u32 {
+        let expected = match &target {
+            Target::Receive(receive) => status.len.min(receive.buffer.capacity()),
+            Target::Store(_) => status.len,
+        };
+        let transfer = Transfer {
+            peer,
+            status,
+            expected,
+            arrived: 0,
+            accepted: true,
+            synchronous: None,
+            target,
+        };
+        let slot = self.transfers.insert(transfer) as u32;
+        self.answer(peer, Header::answer(Kind::Accept, send, slot, expected));
+        slot
+    }
+
+    #[inline]
+    fn keep(&mut self, header: Header, payload: Payload) {
+        self.pool.hold(header.len());
+        self.unexpected.push(header.envelope, Message { len: header.len(), payload });
+    }
+
+    #[cold]
+    fn top_up(&mut self, peer: PeerId) {
+        if let Some(total) =
+            self.peers.get_mut(peer).and_then(|state| self.pool.top_up(&mut state.account))
+        {
+            self.answer(peer, Header::answer(Kind::Credit, 0, 0, total));
+        }
+    }
+
+    fn open_inflow(&mut self, peer: PeerId, slot: u32, body: &[u8]) -> Flow {
+        if let Some(state) = self.peers.get_mut(peer) {
+            state.inflow = Some(slot);
+        }
+        self.body(peer, body)
+    }
+
+    /// Accounts for `count` more bytes of the current body, which `put` puts in place.
+    #[inline]
+    fn land(&mut self, peer: PeerId, count: usize, put: impl FnOnce(&mut Target, usize)) -> Flow {
+        let Some(state) = self.peers.get_mut(peer) else { return Flow::More };
+        let Some(slot) = state.inflow else { return Flow::More };
+        let transfer = &mut self.transfers[slot as usize];
+        put(&mut transfer.target, transfer.arrived);
+        transfer.arrived += count;
+        if transfer.arrived < transfer.expected {
+            return Flow::More;
+        }
+        state.inflow = None;
+        let Some(token) = transfer.receiver() else { return Flow::More };
+        let status = self.conclude(slot);
+        self.finish(token, status)
+    }
+
+    /// Ends a transfer that is matched and whole.
+    fn conclude(&mut self, slot: u32) -> Status {
+        let Transfer { peer, status, synchronous, .. } = self.transfers.remove(slot as usize);
+        if let Some(send) = synchronous {
+            self.answer(peer, Header::answer(Kind::Matched, send, 0, 0));
+        }
+        status
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, token: Token, status: Status) -> Flow {
+        self.events.complete(token, Ok(status));
+        if self.posted.is_empty() { Flow::Enough } else { Flow::More }
+    }
+}

@@ -1,0 +1,220 @@
+//! A process's two sockets: one through which rings are handed to it, and a bell that wakes it.
+//!
+//! Both have abstract names, which any user can see, so each end checks who the other is.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+
+use bytemuck::{Pod, Zeroable};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use serde::{Deserialize, Serialize};
+use tagweave_common::{Error, Loss, PeerId, Result};
+
+use crate::mapping::Mapping;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// The most descriptors that a hand-over needs at once.
+const SPARES: usize = 2;
+/// The most chimes that one look takes, so that a stranger cannot keep a rank at its bell.
+const CHIMES: usize = 64;
+
+/// Names a door.
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(transparent)]
+pub(crate) struct Name([u8; 16]);
+
+/// What comes with a ring.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Greeting {
+    peer: PeerId,
+    door: Name,
+}
+
+pub(crate) struct Door {
+    own: Greeting,
+    listener: OwnedFd,
+    bell: OwnedFd,
+    /// Callers that have connected, and whose rings have not come yet.
+    callers: Vec<OwnedFd>,
+    /// Closed for the moment of a hand-over, so that it works when the program has used up its own.
+    spares: Vec<OwnedFd>,
+}
+
+impl Name {
+    fn address(self, part: &str) -> SocketAddrUnix {
+        let name = format!("tagweave-{:032x}-{part}", u128::from_ne_bytes(self.0));
+        SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short")
+    }
+}
+
+impl Door {
+    pub(crate) fn open(me: PeerId) -> Result<Self> {
+        let name = Name(tagweave_host::random()?);
+        let bound = |kind, part| {
+            let socket = net::socket_with(AddressFamily::UNIX, kind, FLAGS, None)?;
+            net::bind(&socket, &name.address(part)).map(|()| socket)
+        };
+        let sockets = bound(SocketType::SEQPACKET, "rings").and_then(|listener| {
+            net::listen(&listener, i32::MAX)?;
+            Ok((listener, bound(SocketType::DGRAM, "bell")?))
+        });
+        let (listener, bell) = sockets.map_err(|cause| {
+            Error::system("open a Unix socket", tagweave_host::explain(cause.into()))
+        })?;
+        let mut door = Self {
+            own: Greeting { peer: me, door: name },
+            listener,
+            bell,
+            callers: Vec::new(),
+            spares: Vec::new(),
+        };
+        door.with_spares(|_| ());
+        Ok(door)
+    }
+
+    pub(crate) fn name(&self) -> Name {
+        self.own.door
+    }
+
+    pub(crate) fn bell(&self) -> RawFd {
+        self.bell.as_raw_fd()
+    }
+
+    /// Wakes another process. It fails if that one has chimes waiting, or is gone.
+    #[cold]
+    pub(crate) fn ring_bell(&self, other: Name) {
+        let chime = |socket: &OwnedFd| {
+            net::sendto(socket, &[0], SendFlags::NOSIGNAL, &other.address("bell"))
+        };
+        // Unheard chimes count against the socket that sent them, so a fresh one may get through.
+        if chime(&self.bell) == Err(Errno::AGAIN) {
+            let _ = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, FLAGS, None)
+                .and_then(|fresh| chime(&fresh));
+        }
+    }
+
+    /// Silences the bell. Returns whether to look for new rings.
+    pub(crate) fn has_callers(&mut self) -> bool {
+        let chimes = (0..CHIMES)
+            .take_while(|_| net::recv(&self.bell, &mut [0], RecvFlags::empty()).is_ok())
+            .count();
+        chimes > 0 || self.is_expecting()
+    }
+
+    pub(crate) fn is_expecting(&self) -> bool {
+        !self.callers.is_empty()
+    }
+
+    /// Makes a ring and gives it to another process, which need not be listening just now.
+    /// `None` means to try again later.
+    pub(crate) fn hand_over(
+        &mut self,
+        other: Name,
+        data_len: usize,
+    ) -> Result<Option<Mapping>, Loss> {
+        let handed = self.with_spares(|door| {
+            let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+            net::connect(&socket, &other.address("rings"))?;
+            if !is_own_user(&socket) {
+                return Err(Errno::CONNREFUSED);
+            }
+            let (mapping, memory) = Mapping::create(data_len)?;
+            let (mut space, descriptors) =
+                ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [memory.as_fd()]);
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(&descriptors));
+            net::sendmsg(
+                &socket,
+                &[IoSlice::new(bytemuck::bytes_of(&door.own))],
+                &mut control,
+                SendFlags::NOSIGNAL,
+            )?;
+            Ok(mapping)
+        });
+        self.ring_bell(other);
+        match handed {
+            Ok(mapping) => Ok(Some(mapping)),
+            Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::INTR) => Ok(None),
+            Err(Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE) => Err(Loss::Exited),
+            Err(cause) => Err(Loss::Failed(format!(
+                "cannot be given shared memory: {}",
+                tagweave_host::explain(cause.into())
+            ))),
+        }
+    }
+
+    /// The next ring that has been handed over, with its sender and that one's door.
+    pub(crate) fn admit(&mut self) -> Option<(PeerId, Name, io::Result<Mapping>)> {
+        self.with_spares(|door| {
+            let mut earlier = std::mem::take(&mut door.callers);
+            let mut admitted = None;
+            while admitted.is_none()
+                && let Some(caller) =
+                    earlier.pop().or_else(|| net::accept_with(&door.listener, FLAGS).ok())
+            {
+                match is_own_user(&caller).then(|| receive_ring(&caller)) {
+                    Some(Err(Errno::AGAIN)) => door.callers.push(caller),
+                    received => admitted = received.and_then(Result::ok),
+                }
+            }
+            door.callers.append(&mut earlier);
+            admitted
+        })
+    }
+
+    fn with_spares<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.spares.clear();
+        let result = work(self);
+        self.spares.extend((0..SPARES).filter_map(|_| self.bell.try_clone().ok()));
+        result
+    }
+}
+
+/// The process id in the answer is zero for a peer in another PID namespace, which rustix's
+/// wrapper cannot represent.
+#[allow(unsafe_code)]
+fn is_own_user(socket: &OwnedFd) -> bool {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes to `peer`.
+    unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut len,
+        ) == 0
+            && peer.uid == libc::geteuid()
+    }
+}
+
+fn receive_ring(caller: &OwnedFd) -> rustix::io::Result<(PeerId, Name, io::Result<Mapping>)> {
+    let (mut greeting, mut space) =
+        (Greeting::zeroed(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let bytes = &mut [IoSliceMut::new(bytemuck::bytes_of_mut(&mut greeting))];
+    if net::recvmsg(caller, bytes, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes
+        != size_of::<Greeting>()
+        || !greeting.peer.is_plausible()
+    {
+        return Err(Errno::BADMSG);
+    }
+    let memory = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    // The kernel drops a descriptor that it has no number for.
+    let mapping = memory.ok_or(Errno::MFILE).and_then(Mapping::adopt);
+    Ok((
+        greeting.peer,
+        greeting.door,
+        mapping.map_err(|cause| tagweave_host::explain(cause.into())),
+    ))
+}

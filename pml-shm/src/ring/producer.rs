@@ -1,0 +1,139 @@
+//! The writing end of a ring.
+
+use std::slice;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use tagweave_engine::{Frame, Header};
+
+use super::{Content, INLINE, LINE, Memory, Word, answer, ask};
+use crate::copy::{self, Strategy};
+
+pub(crate) struct Producer<M> {
+    memory: M,
+    /// How many slots and data bytes have been written, and how many of them are known to be read.
+    /// All counts wrap.
+    slots: u32,
+    data: u32,
+    slots_read: u32,
+    data_read: u32,
+    strategy: Strategy,
+}
+
+impl<M: Memory> Producer<M> {
+    pub(crate) fn new(memory: M) -> Self {
+        Self {
+            strategy: Strategy::new(memory.data_len()),
+            memory,
+            slots: 0,
+            data: 0,
+            slots_read: 0,
+            data_read: 0,
+        }
+    }
+
+    /// Writes what fits of a frame, and calls `wake` if the reader sleeps. Returns whether all did.
+    #[inline(always)]
+    pub(crate) fn write(&mut self, frame: &mut Frame, wake: impl FnMut()) -> bool {
+        let len = frame.header.body_len();
+        if len > INLINE {
+            return self.write_pieces(frame, wake);
+        }
+        if !self.finds(Self::has_slot) {
+            return false;
+        }
+        self.publish(frame.header, 0, |inline| frame.body.read(0, &mut inline[..len]), wake);
+        true
+    }
+
+    /// Asks to be woken when there is more room. Returns whether there is already.
+    pub(crate) fn ask_for_room(&mut self) -> bool {
+        ask::<M>(&self.memory.control().wants_room);
+        self.refresh()
+    }
+
+    #[inline(never)]
+    fn write_pieces(&mut self, frame: &mut Frame, mut wake: impl FnMut()) -> bool {
+        let (len, data_len) = (frame.header.body_len(), self.memory.data_len());
+        let step = copy::piece_len(len, data_len);
+        let mut offset = frame.taken.saturating_sub(Header::LEN);
+        while offset < len {
+            let start = self.data & (data_len - 1);
+            let piece = (len - offset).min(step.min(data_len - start) as usize) as u32;
+            if !self.finds(|ring| ring.has_slot() && ring.room() >= piece) {
+                return false;
+            }
+            self.memory.with_data(start, piece, |data| {
+                // SAFETY: the reader has finished with these bytes, as the acquire in `refresh` saw.
+                self.strategy.copy_in(&frame.body, offset, unsafe {
+                    slice::from_raw_parts_mut(data, piece as usize)
+                });
+            });
+            self.data = self.data.wrapping_add(piece.next_multiple_of(LINE));
+            self.publish(frame.header, piece, |_| {}, &mut wake);
+            offset += piece as usize;
+            frame.taken = Header::LEN + offset;
+        }
+        self.claim_ahead(len);
+        true
+    }
+
+    /// Takes the cache lines for the next body away from the reader now, while nobody waits.
+    fn claim_ahead(&mut self, last_len: usize) {
+        let (data_len, wanted) = (self.memory.data_len(), self.strategy.worth_claiming(last_len));
+        if self.room() < wanted {
+            self.refresh();
+        }
+        let start = self.data & (data_len - 1);
+        let len = wanted.min(self.room()).min(data_len - start);
+        self.memory.with_data(start, len, |data| copy::claim(data, len as usize));
+    }
+
+    #[inline(always)]
+    fn publish(
+        &mut self,
+        header: Header,
+        piece: u32,
+        fill: impl FnOnce(&mut [u8; INLINE]),
+        wake: impl FnOnce(),
+    ) {
+        let slot = self.slots;
+        self.memory.with_content(slot, |content| {
+            // SAFETY: the reader has finished with this slot, as the acquire in `refresh` saw.
+            let content: &mut Content = unsafe { &mut *content };
+            fill(&mut content.inline);
+            (content.piece, content.header) = (piece, header);
+        });
+        self.slots = slot.wrapping_add(1);
+        // Pairs with the acquire in `Consumer::has_frames`.
+        self.memory.stamp(slot).store(self.slots, Release);
+        answer::<M>(&self.memory.control().wants_frames, wake);
+    }
+
+    /// Whether there is `enough` room. The reader's cache line is fetched only if there seems not to be.
+    #[inline(always)]
+    fn finds(&mut self, enough: impl Fn(&Self) -> bool) -> bool {
+        enough(self) || (self.refresh() && enough(self))
+    }
+
+    #[inline(always)]
+    fn has_slot(&self) -> bool {
+        self.slots.wrapping_sub(self.slots_read) < M::SLOTS
+    }
+
+    fn room(&self) -> u32 {
+        self.memory.data_len().saturating_sub(self.data.wrapping_sub(self.data_read))
+    }
+
+    /// Learns what the reader has finished with. Returns whether that is more than before.
+    #[inline(never)]
+    fn refresh(&mut self) -> bool {
+        let read = &self.memory.control().read.0;
+        // These pair with the releases in `Consumer::report`.
+        let now = (read.slots.load(Acquire), read.data.load(Acquire));
+        self.strategy.hear_reader(read.cost.load(Relaxed));
+        now != (
+            std::mem::replace(&mut self.slots_read, now.0),
+            std::mem::replace(&mut self.data_read, now.1),
+        )
+    }
+}
