@@ -1,5 +1,8 @@
 //! The `tagweave` command as a library, so that another crate can build it with more in it.
 
+mod bench;
+mod job;
+mod print;
 pub mod run;
 mod settings;
 
@@ -23,6 +26,8 @@ struct Arguments {
 enum Command {
     /// Launch a job on this machine
     Run(run::Arguments),
+    /// Time messages between two ranks
+    Bench(bench::Arguments),
     #[command(name = run::GUARD, hide = true)]
     Guard(run::Guard),
 }
@@ -31,6 +36,7 @@ enum Command {
 pub fn main(registry: &Registry) -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(arguments) => arguments.run(registry),
+        Command::Bench(arguments) => arguments.run(registry),
         Command::Guard(guard) => Ok(guard.run()),
     };
     outcome.unwrap_or_else(|error| {
