@@ -72,9 +72,13 @@ impl Connection {
         }
     }
 
-    pub fn get(self, proc: &Proc, key: &CStr, directives: &[Info], done: impl Done) {
+    /// With no key, it gets all that `proc` has.
+    pub fn get(self, proc: &Proc, key: Option<&CStr>, directives: &[Info], done: impl Done) {
         let mut arena = Arena::default();
-        let (proc, key) = (arena.procs(slice::from_ref(proc)), arena.text(key));
+        let (proc, key) = (
+            arena.procs(slice::from_ref(proc)),
+            key.map_or(ptr::null_mut(), |key| arena.text(key)),
+        );
         let (infos, len) = (arena.infos(directives), directives.len());
         // SAFETY: the arena holds the arguments until the answer.
         unsafe {

@@ -3,7 +3,9 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{CStr, CString};
-use std::sync::Mutex;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Mutex, OnceLock};
+use std::thread;
 
 use tagweave_common::{Error, PeerId, Result};
 use tagweave_pmix_sys as sys;
@@ -15,12 +17,14 @@ use crate::call::wait;
 use crate::lock;
 use crate::value::{Info, Proc, Value, c_string};
 
-/// For each peer with a get under way, the gets that wait their turn.
-///
-/// PMIx sends only the first of several gets for one process to the server, and fails the others
-/// if that answer does not happen to hold their keys.
 #[derive(Default)]
-pub(super) struct Gets(Mutex<BTreeMap<PeerId, VecDeque<Get>>>);
+pub(super) struct Gets {
+    /// For each peer with a get under way, the gets that wait their turn. PMIx sends only the
+    /// first of several to the server, and fails the others if its answer lacks their keys.
+    waiting: Mutex<BTreeMap<PeerId, VecDeque<Get>>>,
+    /// The way to the thread that runs [`Client::refresh`], which waits for the server.
+    refresher: OnceLock<Sender<(PeerId, Get)>>,
+}
 
 struct Get {
     proc: Proc,
@@ -95,21 +99,44 @@ impl Client {
             done(answer.and_then(|value| convert(value).ok_or_else(mistyped)));
         });
         let get = Get { proc, key: key.into(), qualifier, done };
-        match lock(&self.0.gets.0).entry(peer) {
+        match lock(&self.0.gets.waiting).entry(peer) {
             Entry::Occupied(mut waiting) => return waiting.get_mut().push_back(get),
             Entry::Vacant(idle) => idle.insert(VecDeque::new()),
         };
         self.start_get(peer, get);
     }
 
-    fn start_get(&self, peer: PeerId, Get { proc, key, qualifier, done }: Get) {
+    fn start_get(&self, peer: PeerId, get: Get) {
+        if get.qualifier.is_none() || !matches!(self.library().version(), Version(5, ..)) {
+            return self.ask(peer, get);
+        }
+        let refresher = self.0.gets.refresher.get_or_init(|| {
+            let (client, (refresher, gets)) = (self.clone(), mpsc::channel());
+            thread::spawn(move || {
+                gets.into_iter().for_each(|(peer, get)| client.refresh(peer, get))
+            });
+            refresher
+        });
+        refresher.send((peer, get)).expect("the thread lasts as long as the client");
+    }
+
+    /// A PMIx 5 server drops the qualifier of a value that is asked for by key, but keeps it when
+    /// asked for all that a process has.
+    fn refresh(&self, peer: PeerId, get: Get) {
+        let directives = [Info::flag(sys::PMIX_GET_REFRESH_CACHE)];
+        // If this fails, so does the get that follows.
+        let _ = wait(|done| self.0.connection.get(&get.proc, None, &directives, done));
+        self.ask(peer, get);
+    }
+
+    fn ask(&self, peer: PeerId, Get { proc, key, qualifier, done }: Get) {
         let client = self.clone();
         let doing = format!("fetch `{}` of {peer}", key.to_string_lossy());
         // A server that holds the whole job has all that was committed. It would wait for the
         // rest, and for ever if its owner has died.
         let at_once = self.0.hosted.then(|| Info::flag(sys::PMIX_IMMEDIATE));
         let directives: Vec<_> = qualifier.into_iter().chain(at_once).collect();
-        self.0.connection.get(&proc, &key, &directives, move |answer| {
+        self.0.connection.get(&proc, Some(&key), &directives, move |answer| {
             done(answer.map_err(|status| client.library().error(doing, status)));
             if let Some(next) = client.0.gets.next(peer) {
                 client.start_get(peer, next);
@@ -120,7 +147,7 @@ impl Client {
 
 impl Gets {
     fn next(&self, peer: PeerId) -> Option<Get> {
-        let mut gets = lock(&self.0);
+        let mut gets = lock(&self.waiting);
         let next = gets.get_mut(&peer)?.pop_front();
         if next.is_none() {
             gets.remove(&peer);

@@ -1,5 +1,7 @@
 //! PMIx groups, whose group info carries each member's local CID to the others.
 
+use std::env;
+
 use tagweave_common::{Error, LocalCid, PeerId, RemoteCid, Result};
 use tagweave_pmix_sys as sys;
 
@@ -8,8 +10,9 @@ use super::events::Members;
 use crate::Version;
 use crate::value::{Info, Value, c_string};
 
-/// The releases whose construct and qualified get pass `make test-launchers` when hosted.
-const SOUND: &[Version] = &[Version(4, 2, 2), Version(6, 1, 0)];
+/// The releases whose groups pass `make test-launchers`, by who hosts the server.
+const SOUND_WHEN_HOSTED: &[Version] = &[Version(4, 2, 2), Version(5, 0, 11), Version(6, 1, 0)];
+const SOUND_UNDER_PRRTE: &[Version] = &[Version(5, 0, 11)];
 
 /// The launcher's number for a group, which is the same in all its members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,12 +23,16 @@ impl Client {
     /// or, worst, answer with the CID of another group.
     pub fn check_groups(&self) -> Result<(), String> {
         let version = self.library().version();
-        if !self.0.hosted {
-            Err("this launcher's PMIx groups are not known to work, as those of `tagweave run` are"
-                .into())
-        } else if self.server_version() != Some(version) {
+        let sound = if self.0.hosted {
+            SOUND_WHEN_HOSTED
+        } else if env::var_os("PRTE_LAUNCHED").is_some() {
+            SOUND_UNDER_PRRTE
+        } else {
+            return Err("this launcher does not construct PMIx groups".into());
+        };
+        if self.server_version() != Some(version) {
             Err(format!("this rank has loaded PMIx {version}, and the launcher another release"))
-        } else if !SOUND.contains(&version) {
+        } else if !sound.contains(&version) {
             Err(format!("the groups of PMIx {version} are not known to work"))
         } else {
             Ok(())

@@ -173,13 +173,13 @@ impl Client {
 
 /// A fact that the launcher gave at the start. This never asks the server.
 fn known(connection: Connection, proc: &Proc, key: &CStr) -> Value {
-    wait(|done| connection.get(proc, key, &[Info::flag(sys::PMIX_OPTIONAL)], done))
+    wait(|done| connection.get(proc, Some(key), &[Info::flag(sys::PMIX_OPTIONAL)], done))
         .unwrap_or_default()
 }
 
 fn node_of(connection: Connection, proc: &Proc) -> Option<u32> {
     // Unless told otherwise, PMIx 4 looks for this key among the facts of its own node.
     let directives = [Info::flag(sys::PMIX_OPTIONAL), Info::flag(sys::PMIX_JOB_INFO)];
-    let node = wait(|done| connection.get(proc, sys::PMIX_NODEID, &directives, done));
+    let node = wait(|done| connection.get(proc, Some(sys::PMIX_NODEID), &directives, done));
     Some(node.ok()?.number()? as u32)
 }

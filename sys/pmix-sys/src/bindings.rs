@@ -30,6 +30,7 @@ pub const PMIX_NUM_NODES: &::std::ffi::CStr = c"pmix.num.nodes";
 pub const PMIX_COLLECT_DATA: &::std::ffi::CStr = c"pmix.collect";
 pub const PMIX_IMMEDIATE: &::std::ffi::CStr = c"pmix.immediate";
 pub const PMIX_OPTIONAL: &::std::ffi::CStr = c"pmix.optional";
+pub const PMIX_GET_REFRESH_CACHE: &::std::ffi::CStr = c"pmix.get.refresh";
 pub const PMIX_NODE_MAP: &::std::ffi::CStr = c"pmix.nmap";
 pub const PMIX_PROC_MAP: &::std::ffi::CStr = c"pmix.pmap";
 pub const PMIX_EVENT_AFFECTED_PROC: &::std::ffi::CStr = c"pmix.evproc";
