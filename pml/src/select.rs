@@ -71,6 +71,11 @@ impl<'a> Selection<'a> {
         Ok(selection)
     }
 
+    /// The names of the components still in the running, best first.
+    pub fn ranking(&self) -> impl Iterator<Item = &'static str> {
+        self.candidates.iter().map(|component| component.name())
+    }
+
     /// Opens the best provider that will open, without asking any other rank.
     pub fn choose(mut self) -> Result<Opened> {
         let opened = self.open_best().ok_or_else(|| self.failure(&[self.standing()]))?;
@@ -179,7 +184,7 @@ impl<'a> Selection<'a> {
     fn standing(&self) -> Standing {
         Standing {
             first_rank: self.context.me.index,
-            candidates: self.candidates.iter().map(|component| component.name().into()).collect(),
+            candidates: self.ranking().map(String::from).collect(),
             refusals: self.refusals.clone(),
         }
     }
