@@ -46,6 +46,27 @@ fn a_flush_does_not_wait_for_a_peer_that_has_stopped_making_calls() {
 }
 
 #[test]
+fn either_end_can_close_in_the_middle_of_transfers() {
+    for setup in setups("1g") {
+        for (leaver, polls) in [(0, 3), (1, 3), (0, 6), (1, 6)] {
+            let mut world = World::new(setup, 2);
+            let ends =
+                [world.receive(None, None, LONG).0, world.send(1, 0, 0, vec![1; LONG], Standard)];
+            world
+                .until(|world| world.notices.contains(&Notice::AddressWanted(id(1))).then_some(()));
+            (0..polls).for_each(|_| world.progress());
+            world.ranks[leaver as usize] = None;
+            world.rank(1 - leaver).lose_peer(id(leaver));
+            world.until(|world| world.notices.contains(&Notice::Drained(id(leaver))).then_some(()));
+            assert_eq!(
+                world.result(ends[1 - leaver as usize]),
+                Some(Err(Fault::PeerLost(id(leaver))))
+            );
+        }
+    }
+}
+
+#[test]
 fn a_newcomer_is_not_mistaken_for_a_peer_that_has_left() {
     for setup in setups("1g") {
         let mut world = World::new(setup, 1);
