@@ -133,6 +133,8 @@ impl fmt::Display for Matching {
 pub fn variables(version: Version, context: &Context<'_>) -> Vec<(&'static str, usize)> {
     // Queues are sized by this, and the default of 1,024 peers is too many or too few.
     let mut variables = vec![("FI_UNIVERSE_SIZE", (2 * context.job_size as usize).max(64))];
+    // Without a shared queue, `verbs;ofi_rxm` posts a buffer to a connection that it has just closed.
+    variables.push(("FI_OFI_RXM_USE_SRX", 1));
     if version < Version(2, 0) {
         // A piece is sent only once its receive is posted, so a second rendezvous is wasted.
         variables.push(("FI_OFI_RXM_EAGER_LIMIT", LONGEST_PIECE));

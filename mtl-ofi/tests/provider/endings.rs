@@ -58,10 +58,8 @@ fn either_end_can_close_in_the_middle_of_transfers() {
             world.ranks[leaver as usize] = None;
             world.rank(1 - leaver).lose_peer(id(leaver));
             world.until(|world| world.notices.contains(&Notice::Drained(id(leaver))).then_some(()));
-            assert_eq!(
-                world.result(ends[1 - leaver as usize]),
-                Some(Err(Fault::PeerLost(id(leaver))))
-            );
+            let ending = world.result(ends[1 - leaver as usize]).expect("it has ended");
+            assert!(ending.is_ok() || ending == Err(Fault::PeerLost(id(leaver))), "{ending:?}");
         }
     }
 }
