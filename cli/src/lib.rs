@@ -1,10 +1,12 @@
 //! The `tagweave` command as a library, so that another crate can build it with more in it.
 
 mod bench;
+mod info;
 mod job;
 mod print;
 pub mod run;
 mod settings;
+mod validate;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -26,8 +28,12 @@ struct Arguments {
 enum Command {
     /// Launch a job on this machine
     Run(run::Arguments),
+    /// Show the providers, devices and parameters of this machine
+    Info(info::Arguments),
     /// Time messages between two ranks
     Bench(bench::Arguments),
+    /// Run the conformance suite
+    Validate(validate::Arguments),
     #[command(name = run::GUARD, hide = true)]
     Guard(run::Guard),
 }
@@ -36,7 +42,9 @@ enum Command {
 pub fn main(registry: &Registry) -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(arguments) => arguments.run(registry),
+        Command::Info(arguments) => arguments.run(registry),
         Command::Bench(arguments) => arguments.run(registry),
+        Command::Validate(arguments) => arguments.run(registry),
         Command::Guard(guard) => Ok(guard.run()),
     };
     outcome.unwrap_or_else(|error| {
