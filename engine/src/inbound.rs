@@ -78,10 +78,13 @@ impl Sink for Protocol {
     fn frame(&mut self, peer: PeerId, header: Header, body: &[u8]) -> Flow {
         match self.peers.get_mut(peer) {
             Some(state) if header.kind() == Some(Kind::Eager) && body.len() == header.len() => {
-                if self.pool.redeem(&mut state.account, body.len()) {
+                let due = self.pool.redeem(&mut state.account, body.len());
+                let flow = self.take_whole_message(peer, header, body);
+                // Only now does the pool know whether the message has freed its credit.
+                if due {
                     self.top_up(peer);
                 }
-                self.take_whole_message(peer, header, body)
+                flow
             }
             _ => self.take_other_frame(peer, header, body),
         }
@@ -187,11 +190,13 @@ impl Protocol {
         let Some(state) = self.peers.get_mut(peer) else { return Flow::More };
         match header.kind() {
             Some(Kind::Eager | Kind::EagerSynchronous) => {
-                if self.pool.redeem(&mut state.account, header.len()) {
+                let due = self.pool.redeem(&mut state.account, header.len());
+                let receive = self.posted.take(&header.envelope);
+                let flow = self.begin_eager(peer, header, receive, body);
+                if due {
                     self.top_up(peer);
                 }
-                let receive = self.posted.take(&header.envelope);
-                return self.begin_eager(peer, header, receive, body);
+                return flow;
             }
             Some(Kind::Data) => return self.begin_data(peer, header, body),
             Some(Kind::Offer | Kind::OfferWithoutCredit) => self.take_offer(peer, header),

@@ -1,1 +1,181 @@
+//! Has loom try every interleaving of the two ends of a tiny ring.
+//!
+//! Both fences are real ones here. That stands for the short first sleep, by the end of which the
+//! other end's store has come out.
 
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::{AtomicU32, Ordering, fence};
+use loom::sync::{Arc, Notify};
+use tagweave_common::{Loss, PeerId, SendBuffer};
+use tagweave_engine::{Flow, Frame, Header, Sink};
+
+use super::{Consumer, Content, Control, LINE, Memory, Producer};
+
+const DATA_LEN: u32 = 4 * LINE;
+
+struct Model {
+    control: Control<AtomicU32>,
+    slots: [(AtomicU32, UnsafeCell<Content>); 2],
+    data: std::cell::UnsafeCell<[u8; DATA_LEN as usize]>,
+    /// Tells loom of each access to a line of `data`.
+    lines: [UnsafeCell<()>; 4],
+}
+
+// SAFETY: loom runs one thread at a time, and reports any access that is not ordered.
+unsafe impl Sync for Model {}
+
+impl Memory for Arc<Model> {
+    type Word = AtomicU32;
+    const SLOTS: u32 = 2;
+
+    fn data_len(&self) -> u32 {
+        DATA_LEN
+    }
+
+    fn control(&self) -> &Control<AtomicU32> {
+        &self.control
+    }
+
+    fn stamp(&self, slot: u32) -> &AtomicU32 {
+        &self.slots[slot as usize % 2].0
+    }
+
+    fn with_content<T>(&self, slot: u32, access: impl FnOnce(*mut Content) -> T) -> T {
+        self.slots[slot as usize % 2].1.with_mut(access)
+    }
+
+    fn with_data<T>(&self, start: u32, len: u32, access: impl FnOnce(*mut u8) -> T) -> T {
+        (start / LINE..(start + len).div_ceil(LINE))
+            .for_each(|line| self.lines[line as usize].with_mut(drop));
+        access(self.data.get().cast::<u8>().wrapping_add(start as usize))
+    }
+
+    fn light_fence() {
+        fence(Ordering::SeqCst);
+    }
+
+    fn heavy_fence() {
+        fence(Ordering::SeqCst);
+    }
+}
+
+fn ring() -> Arc<Model> {
+    let slot = |_| {
+        (
+            AtomicU32::new(0),
+            UnsafeCell::new(Content { piece: 0, header: Header::default(), inline: [0; _] }),
+        )
+    };
+    Arc::new(Model {
+        control: Control::default(),
+        slots: std::array::from_fn(slot),
+        data: [0; _].into(),
+        lines: Default::default(),
+    })
+}
+
+#[derive(Default)]
+struct Bodies {
+    bodies: Vec<Vec<u8>>,
+    broken: bool,
+}
+
+impl Sink for Bodies {
+    fn frame(&mut self, peer: PeerId, _: Header, body: &[u8]) -> Flow {
+        self.bodies.push(Vec::new());
+        self.body(peer, body)
+    }
+
+    fn body(&mut self, _: PeerId, bytes: &[u8]) -> Flow {
+        self.bodies.last_mut().into_iter().for_each(|body| body.extend(bytes));
+        Flow::More
+    }
+
+    fn window(&mut self, _: PeerId) -> Option<&mut [u8]> {
+        None
+    }
+
+    fn filled(&mut self, _: PeerId, _: usize) {}
+
+    fn flushed(&mut self, _: PeerId) {}
+
+    fn broken(&mut self, _: PeerId, _: Loss) {
+        self.broken = true;
+    }
+}
+
+/// The header of an eager message.
+fn header(len: usize) -> Header {
+    bytemuck::cast([0, 0, (len as u64) << 8])
+}
+
+/// Each end sleeps whenever it cannot go on, so a lost wake-up is a deadlock, which loom reports.
+fn transfer(bodies: &'static [&'static [u8]], preemptions: usize) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(preemptions);
+    model.check(move || {
+        let (memory, bells) = (ring(), Arc::new([Notify::new(), Notify::new()]));
+        let (mut producer, their_bells) = (Producer::new(memory.clone()), bells.clone());
+        let writer = loom::thread::spawn(move || {
+            for body in bodies {
+                let mut frame = Frame {
+                    header: header(body.len()),
+                    body: SendBuffer::from_static(body),
+                    taken: 0,
+                    awaited: true,
+                };
+                while !producer.write(&mut frame, || their_bells[0].notify()) {
+                    if !producer.ask_for_room() {
+                        their_bells[1].wait();
+                    }
+                }
+            }
+        });
+        let (mut consumer, mut sink) = (Consumer::new(memory), Bodies::default());
+        while sink.bodies != bodies {
+            if consumer.has_frames() || consumer.ask_for_frames() {
+                consumer.read(PeerId::default(), &mut sink, || bells[1].notify());
+            } else {
+                bells[0].wait();
+            }
+            assert!(!sink.broken);
+        }
+        writer.join().unwrap();
+    });
+}
+
+#[test]
+fn short_frames_go_round_the_ring_and_wake_both_ends() {
+    transfer(&[b"one", b"", b"three"], 3);
+}
+
+#[test]
+fn a_body_longer_than_the_ring_arrives_whole() {
+    static BODY: [u8; 300] = {
+        let (mut body, mut at) = ([0; 300], 0);
+        while at < body.len() {
+            body[at] = (at % 251) as u8;
+            at += 1;
+        }
+        body
+    };
+    static BODIES: [&[u8]; 1] = [&BODY];
+    transfer(&BODIES, 1);
+}
+
+#[test]
+fn a_piece_outside_the_ring_or_its_frame_is_refused() {
+    for (piece, len) in [(DATA_LEN + 1, 1000), (u32::MAX, usize::MAX >> 8), (65, 64), (0, 33)] {
+        loom::model(move || {
+            let memory = ring();
+            // SAFETY: no other thread exists.
+            memory.with_content(0, |content| unsafe {
+                *content = Content { piece, header: header(len), inline: [0; _] }
+            });
+            memory.stamp(0).store(1, Ordering::Release);
+            let mut sink = Bodies::default();
+            Consumer::new(memory).read(PeerId::default(), &mut sink, || ());
+            assert!(sink.broken && sink.bodies.is_empty());
+        });
+    }
+}
