@@ -135,8 +135,9 @@ fn finalize_at_exit() {
         let Ok(mut slot) = PROCESS.try_lock() else { return };
         let own = slot.take_if(|(_, pid)| *pid == std::process::id());
         if let Some(process) = own.and_then(|(process, _)| Arc::into_inner(process)) {
-            drop(process.pml);
+            // In this order the launcher hears that the rank has left before any peer can miss it.
             process.launcher.finalize();
+            drop(process.pml);
         }
     }
     // SAFETY: `finalize` takes no arguments and cannot unwind.

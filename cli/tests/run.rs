@@ -3,9 +3,10 @@
 mod ranks;
 mod support;
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
-use std::process::{ExitCode, Stdio};
+use std::process::{ExitCode, Stdio, Termination};
 use std::{env, fs};
 
 use libtest_mimic::{Arguments, Trial};
@@ -22,8 +23,7 @@ fn main() -> ExitCode {
     if let [_, first, role] = &env::args().collect::<Vec<_>>()[..]
         && first == ranks::RANK
     {
-        ranks::main(role).unwrap();
-        return ExitCode::SUCCESS;
+        return ranks::main(role).report();
     }
     let tests = tests![
         ranks_learn_their_nodes_and_process_sets,
@@ -46,6 +46,11 @@ fn main() -> ExitCode {
         a_rank_that_leaves_early_ends_the_job,
         survivors_hear_of_a_loss_and_do_not_wait_for_it,
         the_job_is_closed_to_other_users,
+        a_stray_connection_does_not_stall_the_job,
+        ranks_get_the_users_files_and_none_of_the_launchers,
+        a_session_that_panics_is_named_before_the_peers_that_miss_it,
+        short_sessions_end_cleanly,
+        tasks_without_pmix_refuse_to_run_alone,
         an_allocation_of_several_nodes_gets_the_srun_line,
     ];
     libtest_mimic::run(&Arguments::from_args(), tests).exit_code()
@@ -148,7 +153,7 @@ fn a_terminal_feeds_rank_zero_and_shows_its_prompt() {
         .with(|command| command.stdin(Stdio::piped()))
         .start();
     until("the prompt shows", || job.stdout() == "n? ");
-    std::io::Write::write_all(job.child().stdin.as_mut().unwrap(), b"7\n").unwrap();
+    job.child().stdin.as_mut().unwrap().write_all(b"7\n").unwrap();
     assert!(job.exits(0).stdout().contains("got 7"));
 }
 
@@ -286,8 +291,55 @@ fn the_job_is_closed_to_other_users() {
     // A process that has all but the job's name cannot join it.
     let guess = format!("PMIX_NAMESPACE=tagweave-{:032x}", 0);
     roles(&format!("-n 1 env {guess} @finish"))
-        .exits(101)
+        .exits(1)
         .says("cannot reach the launcher's PMIx server");
+}
+
+fn a_stray_connection_does_not_stall_the_job() {
+    let rank = r#"echo "${PMIX_SERVER_URI4##*/}"; read -r go; exec "$0" "$1" describe"#;
+    let job = script("-n 1", rank).args([env::current_exe().unwrap()]).args([ranks::RANK]);
+    let mut job = ready(job.with(|command| command.stdin(Stdio::piped())), 1);
+    let [_silent, mut halting] = [(); 2].map(|()| TcpStream::connect(job.stdout().trim()).unwrap());
+    halting.write_all(b"hi").unwrap();
+    drop(job.child().stdin.take());
+    job.exits(0);
+}
+
+fn ranks_get_the_users_files_and_none_of_the_launchers() {
+    // The last rank starts while the first ones are connected.
+    let line = r#""$0" run -n 24 "$1" "$2" finish : -n 1 sh -c 'ls -l /proc/$$/fd/; exec "$@"' - "$1" "$2" finish 7<mine"#;
+    let job = Job::new("sh")
+        .args(["-c", line, TAGWEAVE])
+        .args([env::current_exe().unwrap()])
+        .args([ranks::RANK]);
+    let files = job.file("mine", "").exits(0).stdout();
+    assert!(files.contains("/mine") && !files.contains("socket:"), "{files}");
+}
+
+fn a_session_that_panics_is_named_before_the_peers_that_miss_it() {
+    for _ in 0..5 {
+        roles("-n 3 @session-panic").exits(101).says("tagweave run: rank 2 exited with status 101");
+    }
+}
+
+fn short_sessions_end_cleanly() {
+    for options in ["-n 2 @session-open", "-n 10 --nodes 2 @session-open"].repeat(5) {
+        assert_eq!(roles(options).exits(0).stderr(), "");
+    }
+}
+
+fn tasks_without_pmix_refuse_to_run_alone() {
+    let task = |name, value| {
+        Job::new(env::current_exe().unwrap()).args([ranks::RANK, "session-open"]).env(name, value)
+    };
+    task("SLURM_STEP_NUM_TASKS", "1").exits(0);
+    task("SLURM_STEP_NUM_TASKS", "4").exits(1).says("start the job with: srun --mpi=pmix -n 4 ");
+    task("PMI_SIZE", "2").exits(1).says("start the job with: tagweave run -n 2 ");
+    task("PMIX_RANK", "0").exits(1).says("offers no PMIx");
+    task("PMIX_NAMESPACE", "job")
+        .env("TAGWEAVE_MCA_pmix_library", "/nowhere")
+        .exits(1)
+        .says("apt install libpmix2");
 }
 
 fn an_allocation_of_several_nodes_gets_the_srun_line() {

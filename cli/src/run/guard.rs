@@ -10,7 +10,7 @@ use std::process::{Child, Command, ExitCode, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpid};
 use tempfile::TempDir;
 
 /// The hidden subcommand that the guard runs as.
@@ -70,6 +70,11 @@ impl Drop for Guarded {
         // Its work is done, and it would only repeat it.
         let _ = self.guard.kill();
         let _ = self.guard.wait();
+        for &rank in &self.groups {
+            // Only an error in the launcher leaves a rank running, and it may have left its group.
+            let _ = kill_process(rank, Signal::KILL)
+                .and_then(|()| waitpid(Some(rank), WaitOptions::empty()));
+        }
     }
 }
 

@@ -11,14 +11,17 @@ pub(super) struct Roster {
     parallel: bool,
     /// Ranks that exited with status 0 and never connected, which is fine for plain programs.
     absent: Vec<u32>,
+    /// How many ranks have left the job, by finalizing or by ending.
+    departures: u64,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 enum Stage {
     Started,
     Connected,
-    Finalized,
-    Ended,
+    /// With its place in the order of departures.
+    Finalized(u64),
+    Ended(u64),
 }
 
 /// How a process ended.
@@ -29,7 +32,7 @@ pub(super) enum Exit {
 }
 
 /// A rank's failure.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Failure {
     pub rank: u32,
     /// Completes "rank 3 ...".
@@ -61,19 +64,38 @@ impl Roster {
     }
 
     pub fn finalized(&mut self, rank: u32) {
-        self.advance(rank, Stage::Finalized);
+        self.departures += 1;
+        self.advance(rank, Stage::Finalized(self.departures));
+    }
+
+    /// The failure that caused the others. Ranks fail when they lose a peer, and may well exit
+    /// before it does, so the one to blame was killed or else was the first to leave.
+    pub fn cause<'a>(&self, failures: &'a [Failure]) -> Option<&'a Failure> {
+        failures
+            .iter()
+            .min_by_key(|failure| (!failure.killed, self.stages[failure.rank as usize].departure()))
+    }
+
+    /// Whether a rank that left before the one that failed has yet to exit, and so may be its cause.
+    pub fn may_have_another_cause(&self, failure: &Failure) -> bool {
+        let departure = self.stages[failure.rank as usize].departure();
+        let is_ahead =
+            |stage: &Stage| matches!(stage, Stage::Finalized(_)) && stage.departure() < departure;
+        !failure.killed && self.stages.iter().any(is_ahead)
     }
 
     pub fn ended(&mut self, rank: u32, exit: Exit) -> Option<Failure> {
         self.running -= 1;
-        let stage = std::mem::replace(&mut self.stages[rank as usize], Stage::Ended);
+        self.departures += 1;
+        let stage = self.stages[rank as usize];
+        self.stages[rank as usize] = Stage::Ended(stage.departure().unwrap_or(self.departures));
         let failure = |how, status| Failure { rank, how, status, killed: false };
         match (exit, stage) {
             (Exit::Signal(signal), _) => {
                 let how = format!("was killed by {}", signals::name(signal));
                 Some(Failure { killed: true, ..failure(how, 128 + signal as u8) })
             }
-            (Exit::Status(0), Stage::Finalized | Stage::Ended) => None,
+            (Exit::Status(0), Stage::Finalized(_) | Stage::Ended(_)) => None,
             (Exit::Status(0), Stage::Connected) => {
                 Some(failure("exited without closing its session or finalizing".into(), 1))
             }
@@ -91,9 +113,18 @@ impl Roster {
     /// A process that a rank left behind can still report in its name.
     fn advance(&mut self, rank: u32, next: Stage) {
         if let Some(stage) =
-            self.stages.get_mut(rank as usize).filter(|stage| **stage != Stage::Ended)
+            self.stages.get_mut(rank as usize).filter(|stage| !matches!(stage, Stage::Ended(_)))
         {
             *stage = next;
+        }
+    }
+}
+
+impl Stage {
+    fn departure(self) -> Option<u64> {
+        match self {
+            Self::Started | Self::Connected => None,
+            Self::Finalized(departure) | Self::Ended(departure) => Some(departure),
         }
     }
 }
@@ -121,5 +152,22 @@ mod tests {
         roster.finalized(1);
         assert_eq!(roster.ended(1, Exit::Status(0)), None);
         assert!(roster.is_over());
+    }
+
+    #[test]
+    fn the_first_rank_to_leave_is_the_cause_even_if_it_exits_last() {
+        let mut roster = Roster::default();
+        for rank in [0, 1] {
+            roster.started();
+            roster.connected(rank);
+        }
+        roster.finalized(1);
+        roster.finalized(0);
+        let mut failures = Vec::from_iter(roster.ended(0, Exit::Status(1)));
+        assert!(roster.may_have_another_cause(&failures[0]));
+        failures.extend(roster.ended(1, Exit::Status(101)));
+        let cause = roster.cause(&failures).unwrap();
+        assert_eq!((cause.rank, cause.status), (1, 101));
+        assert!(!roster.may_have_another_cause(cause));
     }
 }

@@ -26,6 +26,7 @@ const HARMLESS: [Signal; 7] = [
 pub(super) fn catch(listener: impl Fn(Signal) + Send + 'static) -> io::Result<()> {
     let wanted = FATAL.into_iter().chain(HARMLESS).filter(|&signal| !os::is_ignored(signal));
     let mut signals = Signals::new(wanted.chain([Signal::CHILD]).map(Signal::as_raw))?;
+    os::unblock_signals();
     let relay = move || signals.forever().filter_map(Signal::from_named_raw).for_each(listener);
     thread::Builder::new().name("signals".into()).spawn(relay).map(drop)
 }

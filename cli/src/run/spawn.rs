@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, setrlimit};
 use rustix::thread::CpuSet;
 use tagweave_common::parameters::ENVIRONMENT_PREFIX;
 use tagweave_common::{Error, Parameters, Result};
@@ -23,7 +23,7 @@ const FILES_BESIDES: u64 = 32;
 pub(super) struct Spawner {
     environment: Vec<(OsString, OsString)>,
     places: Vec<CpuSet>,
-    files: Rlimit,
+    files: os::Files,
 }
 
 /// A rank that is running, as the leader of a process group of its own.
@@ -36,14 +36,14 @@ pub(super) struct Started {
 impl Spawner {
     /// Copies the launcher's environment as it is now, and raises its limit on open files.
     pub fn new(launch: &Launch, size: u32, parameters: &Parameters) -> Result<Self> {
-        let files = getrlimit(Resource::Nofile);
+        let files = os::Files::now();
         let needed = u64::from(size) * FILES_PER_RANK + FILES_BESIDES;
-        if let Some(limit) = files.maximum.filter(|&limit| limit < needed) {
+        if let Some(limit) = files.limit.maximum.filter(|&limit| limit < needed) {
             return Err(Error::unavailable(format_args!(
                 "{size} ranks need {needed} open files in the launcher, and `ulimit -Hn` allows {limit}"
             )));
         }
-        setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })
+        setrlimit(Resource::Nofile, Rlimit { current: files.limit.maximum, ..files.limit })
             .map_err(|cause| Error::system("raise the limit on open files", cause))?;
 
         // Open MPI 4.1 otherwise takes itself for a lone process, as it does not know this launcher.
@@ -74,7 +74,7 @@ impl Spawner {
             .stdin(if rank == 0 { input::for_first_rank()? } else { Stdio::null() })
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        os::confine(&mut command, self.places.get(rank as usize).copied(), self.files);
+        os::confine(&mut command, self.places.get(rank as usize).copied(), self.files.clone());
         let mut child = command.spawn()?;
         let (out, errors) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
         Ok(Started { pid: Pid::from_child(&child), out: out.into(), errors: errors.into() })

@@ -19,6 +19,9 @@ use super::{Launch, Program, signals};
 /// within it, and so are spared a message from each to each.
 const EXIT_NEWS_DELAY: Duration = Duration::from_millis(100);
 
+/// How long a failure waits for that of a rank which left earlier and may have caused it.
+const INQUEST: Duration = Duration::from_millis(250);
+
 /// Runs the job and returns the status to exit with.
 pub(super) fn supervise(launch: &Launch, registry: &Registry) -> Result<u8> {
     let plan = launch.plan()?;
@@ -58,11 +61,13 @@ pub(super) fn supervise(launch: &Launch, registry: &Registry) -> Result<u8> {
         roster: Roster::default(),
         alive: Vec::new(),
         finished: Vec::new(),
+        failures: Vec::new(),
         status: None,
         stopping: false,
         interrupted: false,
         kill_at: None,
         announce_at: None,
+        verdict_at: None,
     };
     supervisor.start_ranks(&spawner, &launch.programs)?;
     supervisor.await_ranks();
@@ -72,7 +77,7 @@ pub(super) fn supervise(launch: &Launch, registry: &Registry) -> Result<u8> {
 
 enum Event {
     Reported(u32, Report),
-    Exited(u32, Exit),
+    Exited(Vec<(u32, Exit)>),
     Signal(Signal),
     OutputEnded(io::Result<()>),
 }
@@ -104,6 +109,8 @@ struct Supervisor {
     alive: Vec<(u32, Pid)>,
     /// Ranks whose proper exit the others have not been told of.
     finished: Vec<u32>,
+    /// Failures that will end the job once it is clear which came first.
+    failures: Vec<Failure>,
     /// The status of the first failure.
     status: Option<u8>,
     stopping: bool,
@@ -111,6 +118,7 @@ struct Supervisor {
     interrupted: bool,
     kill_at: Option<Instant>,
     announce_at: Option<Instant>,
+    verdict_at: Option<Instant>,
 }
 
 impl Supervisor {
@@ -134,6 +142,7 @@ impl Supervisor {
             while let Ok(event) = self.events.try_recv() {
                 self.handle(event);
             }
+            self.judge();
             if self.stopping {
                 break;
             }
@@ -143,7 +152,10 @@ impl Supervisor {
 
     fn await_ranks(&mut self) {
         while !self.roster.is_over() {
-            self.handle_next(self.kill_at.into_iter().chain(self.announce_at).min());
+            self.handle_next(
+                [self.kill_at, self.announce_at, self.verdict_at].into_iter().flatten().min(),
+            );
+            self.judge();
             let now = Instant::now();
             if self.kill_at.take_if(|time| *time <= now).is_some() {
                 self.signal_ranks(Signal::KILL);
@@ -178,7 +190,7 @@ impl Supervisor {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Reported(rank, Report::Connected) => {
-                self.roster.connected(rank).iter().for_each(|failure| self.fail(failure));
+                self.roster.connected(rank).into_iter().for_each(|failure| self.fail(failure));
             }
             Event::Reported(rank, Report::Finalized) => self.roster.finalized(rank),
             Event::Reported(rank, Report::Aborted { status, message }) => {
@@ -188,14 +200,9 @@ impl Supervisor {
                 let status = (status as u8).max((status != 0).into());
                 self.stop_for(&Failure { rank, how, status, killed: false });
             }
-            Event::Exited(rank, exit) => match self.roster.ended(rank, exit) {
-                Some(failure) => self.fail(&failure),
-                None if self.roster.is_parallel() => {
-                    self.finished.push(rank);
-                    self.announce_at.get_or_insert_with(|| after(EXIT_NEWS_DELAY));
-                }
-                None => {}
-            },
+            Event::Exited(exits) => {
+                exits.into_iter().for_each(|(rank, exit)| self.note_exit(rank, exit))
+            }
             Event::Signal(Signal::CHILD) => self.collect_exits(),
             Event::Signal(signal) => self.pass_on(signal),
             Event::OutputEnded(result) => {
@@ -219,13 +226,27 @@ impl Supervisor {
     /// left unreaped, so that no stranger can get the id of a group that is still signalled.
     fn collect_exits(&mut self) {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let mut exits = Vec::new();
         self.alive.retain(|&(rank, pid)| {
             let Ok(Some(end)) = process::waitid(WaitId::Pid(pid), options) else { return true };
             let status = Exit::Status(end.exit_status().unwrap_or_default());
-            self.inbox
-                .post(Event::Exited(rank, end.terminating_signal().map_or(status, Exit::Signal)));
+            exits.push((rank, end.terminating_signal().map_or(status, Exit::Signal)));
             false
         });
+        // Of exits seen together, a kill is the likelier cause of the others.
+        exits.sort_by_key(|(_, exit)| matches!(exit, Exit::Status(_)));
+        self.inbox.post(Event::Exited(exits));
+    }
+
+    fn note_exit(&mut self, rank: u32, exit: Exit) {
+        match self.roster.ended(rank, exit) {
+            Some(failure) => self.fail(failure),
+            None if self.roster.is_parallel() => {
+                self.finished.push(rank);
+                self.announce_at.get_or_insert_with(|| after(EXIT_NEWS_DELAY));
+            }
+            None => {}
+        }
     }
 
     fn pass_on(&mut self, signal: Signal) {
@@ -242,15 +263,29 @@ impl Supervisor {
         }
     }
 
-    fn fail(&mut self, failure: &Failure) {
-        if !self.keep_going || self.stopping {
-            return self.stop_for(failure);
+    fn fail(&mut self, failure: Failure) {
+        if self.stopping {
+            return;
         }
-        let Failure { rank, how, status, killed } = failure;
+        if !self.keep_going {
+            return self.failures.push(failure);
+        }
+        let Failure { rank, how, status, killed } = &failure;
         self.output.remark(&format!("rank {rank} {how}; the others go on"));
         self.status.get_or_insert(*status);
         let ending = if *killed { Ending::Killed(how) } else { Ending::Failed(how) };
         self.server.announce(&self.job, *rank, ending);
+    }
+
+    /// Ends the job in the name of the failure that caused the others, once that is known.
+    fn judge(&mut self) {
+        let Some(cause) = self.roster.cause(&self.failures).cloned() else { return };
+        let limit = *self.verdict_at.get_or_insert_with(|| after(INQUEST));
+        if !self.roster.may_have_another_cause(&cause) || limit <= Instant::now() {
+            self.failures.clear();
+            self.verdict_at = None;
+            self.stop_for(&cause);
+        }
     }
 
     /// Only the first failure is named: the later ones follow from the stop.

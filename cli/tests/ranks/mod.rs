@@ -1,8 +1,9 @@
-//! The programs that the launcher's tests run as ranks, on the bare PMIx client.
+//! The programs that the launcher's tests run as ranks, most of them on the bare PMIx client.
 
 use std::sync::mpsc::{self, Receiver};
 use std::{env, process, thread};
 
+use tagweave::{Rank, Session, Tag};
 use tagweave_common::{LocalCid, Parameters, PeerId, RemoteCid, Result};
 use tagweave_pmix::{Client, ContextId, Event};
 
@@ -10,6 +11,22 @@ use tagweave_pmix::{Client, ContextId, Event};
 pub const RANK: &str = "as-rank";
 
 pub fn main(role: &str) -> Result<()> {
+    match role {
+        "session-open" => Session::open().map(drop),
+        "session-panic" => panic_in_the_last_rank(),
+        _ => on_the_client(role),
+    }
+}
+
+fn panic_in_the_last_rank() -> Result<()> {
+    let world = Session::open()?.world()?;
+    world.barrier()?;
+    let last = Rank(world.size() as u32 - 1);
+    assert_ne!(world.rank(), last);
+    world.receive(&mut 0u32, last, Tag(0)).map(drop)
+}
+
+fn on_the_client(role: &str) -> Result<()> {
     let (sender, events) = mpsc::channel();
     let client = Client::connect(&Parameters::default(), move |event| drop(sender.send(event)))?;
     match role {

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod door;
 mod plan;
 mod upcalls;
 
@@ -95,12 +96,16 @@ impl Server {
             Info::new(sys::PMIX_SERVER_TMPDIR, path.clone()),
             Info::new(sys::PMIX_SYSTEM_TMPDIR, path),
         ];
-        let mut arena = Arena::default();
+        let (mut arena, earlier) = (Arena::default(), door::listeners());
         // SAFETY: the module is static, and the arena outlives the call.
         succeeded(unsafe {
             library.api.PMIx_server_init(module, arena.infos(&directives), directives.len())
         })
         .map_err(|status| library.error("start the PMIx server", status))?;
+        door::listeners()
+            .into_iter()
+            .filter(|socket| !earlier.contains(socket))
+            .for_each(door::limit_waits);
         Ok(Self { library, host, folder: folder.into(), me })
     }
 
