@@ -41,11 +41,6 @@ impl Opened {
         postcard::to_stdvec(&(WIRE_VERSION, card)).expect("plain data encodes")
     }
 
-    /// Says why a peer that published `card` cannot talk to this process, if it cannot.
-    pub fn check(&self, card: &[u8]) -> Result<(), String> {
-        Card::read(card, &self.kind()).map(drop)
-    }
-
     pub(crate) fn kind(&self) -> String {
         format!("{} ({})", self.name, self.provider.properties().layout)
     }

@@ -65,6 +65,7 @@ pub struct Waiter {
     polls: u32,
     idle_since: Option<Instant>,
     sleeps: u32,
+    stays_awake: bool,
 }
 
 impl Waiter {
@@ -85,6 +86,19 @@ impl Waiter {
         }
     }
 
+    /// As [`pause`](Self::pause), but it only spins and yields.
+    pub fn spin(&mut self, pml: &Pml, moved: bool) {
+        self.stays_awake = true;
+        self.pause(pml, moved, None);
+        self.stays_awake = false;
+    }
+
+    /// Whether the wait has gone from spinning to sleeping, so that every pause is a long one.
+    #[inline]
+    pub fn has_slept(&self) -> bool {
+        self.sleeps > 0
+    }
+
     #[cold]
     fn idle(&mut self, pml: &Pml, deadline: Option<Instant>) {
         let (pace, now) = (&pml.pace, Instant::now());
@@ -93,7 +107,7 @@ impl Waiter {
         if idle < PURE_SPIN.min(pace.spin) && !crowded {
             return;
         }
-        if idle < pace.spin && self.sleeps == 0 && !pace.is_shy(now) {
+        if self.stays_awake || (idle < pace.spin && self.sleeps == 0 && !pace.is_shy(now)) {
             pace.give_way(now);
             if crowded {
                 pml.lock().count_yield();

@@ -120,7 +120,8 @@ impl Core {
         self.close_comm(cid);
     }
 
-    pub(super) fn close_comm(&mut self, cid: LocalCid) {
+    /// As [`revoke`](Self::revoke), but in this process only.
+    pub fn close_comm(&mut self, cid: LocalCid) {
         let Some(comm) = self.comms.get_mut(cid) else { return };
         comm.revoked = true;
         self.comms.closed.insert(cid);

@@ -138,6 +138,24 @@ impl Core {
             .is_some_and(|operation| operation.owner == Owner::Marked(mark))
     }
 
+    /// Whether `id` names an operation with this cookie.
+    pub fn has_cookie(&self, id: OpId, cookie: usize) -> bool {
+        self.operations
+            .get(id.index())
+            .is_some_and(|operation| operation.owner == Owner::Cookie(cookie))
+    }
+
+    /// Whether any send has yet to end.
+    pub fn has_pending_sends(&self) -> bool {
+        !self.pending_where(|operation| matches!(operation.kind, Kind::Send)).is_empty()
+    }
+
+    /// Whether [`next_finished`](Self::next_finished) has an answer.
+    #[inline]
+    pub fn has_finished(&self) -> bool {
+        !self.finished.is_empty()
+    }
+
     /// The cookie and the outcome of the oldest ended operation that has a cookie.
     #[inline]
     pub fn next_finished(&mut self) -> Option<(usize, Result<Status>)> {

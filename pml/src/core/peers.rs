@@ -98,6 +98,11 @@ impl Peers {
 }
 
 impl Core {
+    /// Says why a peer that published `card` cannot talk to this process, if it cannot.
+    pub fn check_card(&self, card: &[u8]) -> Result<(), String> {
+        Card::read(card, &self.peers.own_kind).map(drop)
+    }
+
     /// Adds a peer to the provider, once its card is here.
     pub(super) fn want_peer(&mut self, peer: PeerId) {
         if self.losses.is_lost(peer) {

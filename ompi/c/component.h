@@ -1,0 +1,70 @@
+/* What the C files of the bridge share. */
+#ifndef TAGWEAVE_COMPONENT_H
+#define TAGWEAVE_COMPONENT_H
+
+#include "ompi_config.h"
+
+#include "ompi/communicator/communicator.h"
+#include "ompi/datatype/ompi_datatype.h"
+#include "ompi/mca/pml/base/pml_base_request.h"
+#include "ompi/mca/pml/pml.h"
+#include "ompi/proc/proc.h"
+
+#include "bridge.h"
+
+#if OMPI_MAJOR_VERSION == 5 && OMPI_MINOR_VERSION == 0
+#define HAS_SESSIONS 1
+#define COMM_INDEX(comm) ((comm)->c_index)
+#elif OMPI_MAJOR_VERSION == 4 && OMPI_MINOR_VERSION == 1
+#define HAS_SESSIONS 0
+#define COMM_INDEX(comm) ((comm)->c_contextid)
+#else
+#error "tagweave builds for Open MPI 4.1 and 5.0: put the mpicc of one of them on the path"
+#endif
+
+#if HAS_SESSIONS && OPAL_ENABLE_FT_MPI
+#define HAS_FAULT_TOLERANCE 1
+#define FAULT_TOLERANT OPAL_UNLIKELY(ompi_ftmpi_enabled)
+#else
+#define HAS_FAULT_TOLERANCE 0
+#define FAULT_TOLERANT false
+#endif
+
+/* Fault tolerance and debuggers read every PML request as an mca_pml_base_request_t. */
+typedef struct request {
+    mca_pml_base_request_t base;
+    /* One for the program's handle, and one for each operation that has not ended. */
+    volatile int32_t holds;
+    uint32_t operation;
+    /* The peer whose loss ended the operation, if `has_lost`. */
+    struct peer lost;
+    bool has_lost;
+    struct transfer transfer;
+    struct cursor cursor;
+} request_t;
+
+/* component.c */
+struct peer peer_of(opal_process_name_t name);
+
+/* messages.c */
+void messages_open(mca_pml_base_module_t *module);
+void cursor_close(struct cursor *cursor);
+void cursor_rewind(struct cursor *cursor);
+int error_class(enum verdict verdict, uint32_t comm);
+void set_status(ompi_status_public_t *status, const struct outcome *outcome);
+
+/* requests.c */
+int requests_open(void);
+void requests_close(void);
+request_t *request_new(ompi_communicator_t *comm, bool persistent);
+void request_start(request_t *request, void *claimed);
+void request_adopt(request_t *request, const struct outcome *outcome);
+int request_start_all(size_t count, ompi_request_t **requests);
+int request_free(ompi_request_t **handle);
+extern bool some_request_has_failed;
+
+/* waits.c */
+void waits_open(void);
+void waits_close(void);
+
+#endif

@@ -1,0 +1,298 @@
+/* The PML's point-to-point calls, which turn Open MPI's arguments into transfers. */
+#include "component.h"
+
+#include "ompi/message/message.h"
+#include "opal/runtime/opal_params.h"
+
+#if HAS_SESSIONS
+#include "opal/mca/accelerator/base/base.h"
+#endif
+
+_Static_assert(MPI_ANY_SOURCE == -1 && MPI_ANY_TAG == -1, "ANY in bridge.rs");
+
+/* Whether a buffer may be in a device's memory, which only a convertor can tell. */
+static bool has_accelerator;
+
+static bool open_cursor(struct transfer *transfer, struct cursor *cursor,
+                        opal_convertor_t *convertor, const void *buffer, size_t count,
+                        opal_datatype_t *type) {
+    OBJ_CONSTRUCT(convertor, opal_convertor_t);
+    if (transfer->mode == MODE_RECEIVE) {
+        opal_convertor_copy_and_prepare_for_recv(ompi_mpi_local_convertor, type, count, buffer, 0,
+                                                 convertor);
+    } else {
+        opal_convertor_copy_and_prepare_for_send(ompi_mpi_local_convertor, type, count, buffer, 0,
+                                                 convertor);
+    }
+    *cursor = (struct cursor){.convertor = convertor};
+#if HAS_SESSIONS
+    if (opal_convertor_on_device(convertor)) return true;
+#endif
+    if (opal_convertor_need_buffers(convertor)) return true;
+    cursor_close(cursor);
+    return false;
+}
+
+void cursor_close(struct cursor *cursor) {
+    OBJ_DESTRUCT(cursor->convertor);
+}
+
+/* The buffer of a persistent request changes between its starts. */
+void cursor_rewind(struct cursor *cursor) {
+    cursor->spare_len = 0;
+    bridge_seek(cursor->convertor, 0);
+}
+
+size_t bridge_seek(opal_convertor_t *convertor, size_t offset) {
+    size_t start = 0;
+    if (offset == convertor->bConverted) return offset;
+    /* From the start, so that no half-unpacked value is carried along. */
+    opal_convertor_set_position(convertor, &start);
+    opal_convertor_set_position(convertor, &offset);
+    return offset;
+}
+
+size_t bridge_pack(opal_convertor_t *convertor, void *piece, size_t len) {
+    struct iovec vector = {piece, len};
+    opal_convertor_pack(convertor, &vector, &(uint32_t){1}, &len);
+    return len;
+}
+
+void bridge_unpack(opal_convertor_t *convertor, const void *piece, size_t len) {
+    struct iovec vector = {(void *)piece, len};
+    opal_convertor_unpack(convertor, &vector, &(uint32_t){1}, &len);
+}
+
+/* The arguments that every send and receive has. */
+struct call {
+    const void *buffer;
+    size_t count;
+    ompi_datatype_t *type;
+    int rank, tag;
+    enum mode mode;
+    ompi_communicator_t *comm;
+};
+
+static inline enum mode mode_of(mca_pml_base_send_mode_t mode) {
+    if (mode == MCA_PML_BASE_SEND_SYNCHRONOUS) return MODE_SYNCHRONOUS;
+    return mode == MCA_PML_BASE_SEND_BUFFERED ? MODE_BUFFERED : MODE_STANDARD;
+}
+
+static inline bool is_plain(struct call call) {
+    uint16_t flags = call.type->super.flags;
+    return !has_accelerator && ((flags & OPAL_DATATYPE_FLAG_NO_GAPS) ||
+                                (call.count == 1 && (flags & OPAL_DATATYPE_FLAG_CONTIGUOUS)));
+}
+
+/* `cursor` and `convertor` are touched only if the call is not plain. */
+static inline void describe(struct transfer *transfer, struct call call, struct cursor *cursor,
+                            opal_convertor_t *convertor) {
+    opal_datatype_t *type = &call.type->super;
+    *transfer = (struct transfer){
+        .address = {COMM_INDEX(call.comm), call.rank, call.tag},
+        .mode = call.mode,
+        .base = (char *)call.buffer + type->true_lb,
+        .len = call.count * type->size,
+    };
+    if (OPAL_UNLIKELY(!is_plain(call)) && transfer->len > 0 &&
+        open_cursor(transfer, cursor, convertor, call.buffer, call.count, type)) {
+        transfer->cursor = cursor;
+    }
+}
+
+int error_class(enum verdict verdict, uint32_t comm) {
+    switch (verdict) {
+    case VERDICT_DONE:
+    case VERDICT_PENDING:
+    case VERDICT_CANCELLED: return MPI_SUCCESS;
+    case VERDICT_TRUNCATED: return MPI_ERR_TRUNCATE;
+    case VERDICT_NO_BUFFER: return MPI_ERR_BUFFER;
+    case VERDICT_BAD_ARGUMENT: return MPI_ERR_ARG;
+#if HAS_FAULT_TOLERANCE
+    case VERDICT_LOST:
+    case VERDICT_REVOKED:
+        return ompi_comm_is_revoked(ompi_comm_lookup(comm)) ? MPI_ERR_REVOKED : MPI_ERR_PROC_FAILED;
+#endif
+    default: (void)comm; return MPI_ERR_OTHER;
+    }
+}
+
+void set_status(ompi_status_public_t *status, const struct outcome *outcome) {
+    status->MPI_SOURCE = outcome->source;
+    status->MPI_TAG = outcome->tag;
+    status->_ucount = outcome->len;
+    status->_cancelled = outcome->verdict == VERDICT_CANCELLED;
+}
+
+static inline int block(struct call call, void *claimed, ompi_status_public_t *status) {
+    struct transfer transfer;
+    struct cursor cursor;
+    opal_convertor_t convertor;
+    struct outcome outcome;
+    describe(&transfer, call, &cursor, &convertor);
+    if (call.mode == MODE_RECEIVE) {
+        tagweave_receive(&transfer, claimed, &outcome);
+    } else {
+        tagweave_send(&transfer, &outcome);
+    }
+    if (OPAL_UNLIKELY(transfer.cursor)) cursor_close(&cursor);
+    if (status != MPI_STATUS_IGNORE) set_status(status, &outcome);
+    if (OPAL_LIKELY(outcome.verdict == VERDICT_DONE)) return MPI_SUCCESS;
+    return error_class(outcome.verdict, transfer.address.comm);
+}
+
+static inline request_t *prepare(struct call call, bool persistent, ompi_request_t **handle) {
+    request_t *request = request_new(call.comm, persistent);
+    if (OPAL_UNLIKELY(!request)) return NULL;
+    mca_pml_base_request_t *base = &request->base;
+    describe(&request->transfer, call, &request->cursor, &base->req_convertor);
+    /* The program may free the datatype at once, and a convertor goes on reading it. */
+    if (OPAL_UNLIKELY(request->transfer.cursor)) {
+        base->req_datatype = call.type;
+        OBJ_RETAIN(call.type);
+    }
+    base->req_peer = call.rank;
+    base->req_tag = call.tag;
+    base->req_type = call.mode == MODE_RECEIVE ? MCA_PML_REQUEST_RECV : MCA_PML_REQUEST_SEND;
+    *handle = &base->req_ompi;
+    return request;
+}
+
+static inline int start(struct call call, void *claimed, ompi_request_t **handle) {
+    request_t *request = prepare(call, false, handle);
+    if (OPAL_UNLIKELY(!request)) return OMPI_ERR_OUT_OF_RESOURCE;
+    request_start(request, claimed);
+    return OMPI_SUCCESS;
+}
+
+static int pml_send(const void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
+                    mca_pml_base_send_mode_t mode, ompi_communicator_t *comm) {
+    struct call call = {buffer, count, type, rank, tag, mode_of(mode), comm};
+    return block(call, NULL, MPI_STATUS_IGNORE);
+}
+
+static int pml_isend(const void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
+                     mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
+                     ompi_request_t **handle) {
+    struct call call = {buffer, count, type, rank, tag, mode_of(mode), comm};
+    if (OPAL_UNLIKELY(!is_plain(call))) return start(call, NULL, handle);
+    struct transfer transfer;
+    struct outcome outcome;
+    uint32_t operation;
+    describe(&transfer, call, NULL, NULL);
+    tagweave_start_send(&transfer, &operation, &outcome);
+    if (OPAL_LIKELY(outcome.verdict == VERDICT_DONE)) {
+        *handle = &ompi_request_empty;
+        return OMPI_SUCCESS;
+    }
+    request_t *request = prepare(call, false, handle);
+    if (OPAL_UNLIKELY(!request)) ompi_rte_abort(1, "tagweave: no memory is left for a request");
+    request->operation = operation;
+    request_adopt(request, &outcome);
+    return OMPI_SUCCESS;
+}
+
+static int pml_isend_init(const void *buffer, size_t count, ompi_datatype_t *type, int rank,
+                          int tag, mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
+                          ompi_request_t **handle) {
+    struct call call = {buffer, count, type, rank, tag, mode_of(mode), comm};
+    return prepare(call, true, handle) ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
+}
+
+static int pml_recv(void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
+                    ompi_communicator_t *comm, ompi_status_public_t *status) {
+    return block((struct call){buffer, count, type, rank, tag, MODE_RECEIVE, comm}, NULL, status);
+}
+
+static int pml_irecv(void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
+                     ompi_communicator_t *comm, ompi_request_t **handle) {
+    return start((struct call){buffer, count, type, rank, tag, MODE_RECEIVE, comm}, NULL, handle);
+}
+
+static int pml_irecv_init(void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
+                          ompi_communicator_t *comm, ompi_request_t **handle) {
+    struct call call = {buffer, count, type, rank, tag, MODE_RECEIVE, comm};
+    return prepare(call, true, handle) ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
+}
+
+/* It blocks without `found`, and is a matched probe with `message`. */
+static int probe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **message,
+                 ompi_status_public_t *status) {
+    struct outcome outcome;
+    void *claimed = NULL;
+    struct address address = {COMM_INDEX(comm), rank, tag};
+    tagweave_probe(&address, !found, message ? &claimed : NULL, &outcome);
+    if (found) *found = outcome.verdict == VERDICT_DONE;
+    if (message) *message = MPI_MESSAGE_NULL;
+    if (outcome.verdict != VERDICT_DONE) return error_class(outcome.verdict, address.comm);
+    if (status != MPI_STATUS_IGNORE) set_status(status, &outcome);
+    if (!message) return OMPI_SUCCESS;
+    *message = ompi_message_alloc();
+    if (!*message) return OMPI_ERR_OUT_OF_RESOURCE;
+    OBJ_RETAIN(comm);
+    (*message)->comm = comm;
+    (*message)->req_ptr = claimed;
+    (*message)->peer = outcome.source;
+    (*message)->count = outcome.len;
+    return OMPI_SUCCESS;
+}
+
+static int pml_probe(int rank, int tag, ompi_communicator_t *comm, ompi_status_public_t *status) {
+    return probe(rank, tag, comm, NULL, NULL, status);
+}
+
+static int pml_iprobe(int rank, int tag, ompi_communicator_t *comm, int *found,
+                      ompi_status_public_t *status) {
+    return probe(rank, tag, comm, found, NULL, status);
+}
+
+static int pml_mprobe(int rank, int tag, ompi_communicator_t *comm, ompi_message_t **message,
+                      ompi_status_public_t *status) {
+    return probe(rank, tag, comm, NULL, message, status);
+}
+
+/* It blocks without `handle`. */
+static int receive_claimed(void *buffer, size_t count, ompi_datatype_t *type,
+                           ompi_message_t **message, ompi_request_t **handle,
+                           ompi_status_public_t *status) {
+    ompi_communicator_t *comm = (*message)->comm;
+    void *claimed = (*message)->req_ptr;
+    struct call call = {buffer, count, type, (*message)->peer, MPI_ANY_TAG, MODE_RECEIVE, comm};
+    ompi_message_return(*message);
+    *message = MPI_MESSAGE_NULL;
+    int result = handle ? start(call, claimed, handle) : block(call, claimed, status);
+    OBJ_RELEASE(comm);
+    return result;
+}
+
+static int pml_mrecv(void *buffer, size_t count, ompi_datatype_t *type, ompi_message_t **message,
+                     ompi_status_public_t *status) {
+    return receive_claimed(buffer, count, type, message, NULL, status);
+}
+
+static int pml_imrecv(void *buffer, size_t count, ompi_datatype_t *type, ompi_message_t **message,
+                      ompi_request_t **handle) {
+    return receive_claimed(buffer, count, type, message, handle, MPI_STATUS_IGNORE);
+}
+
+void messages_open(mca_pml_base_module_t *module) {
+#if HAS_SESSIONS
+    const char *accelerator =
+        opal_accelerator_base_selected_component.base_version.mca_component_name;
+    has_accelerator = strcmp(accelerator, "null") != 0;
+#else
+    has_accelerator = OPAL_CUDA_SUPPORT && opal_cuda_support;
+#endif
+    module->pml_send = pml_send;
+    module->pml_isend = pml_isend;
+    module->pml_isend_init = pml_isend_init;
+    module->pml_recv = pml_recv;
+    module->pml_irecv = pml_irecv;
+    module->pml_irecv_init = pml_irecv_init;
+    module->pml_probe = pml_probe;
+    module->pml_iprobe = pml_iprobe;
+    module->pml_mprobe = pml_mprobe;
+    module->pml_improbe = probe;
+    module->pml_mrecv = pml_mrecv;
+    module->pml_imrecv = pml_imrecv;
+}

@@ -1,0 +1,128 @@
+//! Makes progress, and waits in a way that leaves room for Open MPI's other components.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::{Duration, Instant};
+
+use tagweave_pml::{Core, Guard, Waiter};
+
+use crate::bridge::{Opaque, bridge_progress_others};
+use crate::layer::{Layer, layer, open_layer};
+use crate::transfer::Waiting;
+
+/// Our own polls for each turn of the other components.
+const POLLS_PER_TURN: u32 = 64;
+/// The longest sleep. Other components have no descriptor to end it with.
+const NAP: Duration = Duration::from_millis(1);
+
+thread_local! {
+    /// Whether this thread has moved a message from inside `opal_progress`.
+    static MOVED_MEANWHILE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// When the other components are due. It outlasts a wait, so that many short waits do not
+/// starve them. Threads may lose each other's counts, which only delays a turn.
+#[derive(Default)]
+pub(crate) struct Turns {
+    polls: AtomicU32,
+    /// Whether another component must be polled without a pause.
+    restless: AtomicBool,
+}
+
+/// The callback of `opal_progress`.
+#[unsafe(no_mangle)]
+extern "C" fn tagweave_progress() -> c_int {
+    let moved = open_layer().is_some_and(|layer| layer.poll(|_| ()).0);
+    if moved {
+        MOVED_MEANWHILE.set(true);
+    }
+    moved.into()
+}
+
+/// Waits for requests. Asking about them may take long, so that is done only after news, and
+/// now and then for what other threads have completed.
+#[unsafe(no_mangle)]
+extern "C" fn tagweave_wait(is_over: extern "C" fn(Opaque) -> bool, wait: Opaque) {
+    let (layer, mut waiter) = (layer(), Waiter::default());
+    loop {
+        let (moved, ()) = layer.poll(|_| ());
+        if moved && is_over(wait) {
+            return;
+        }
+        if layer.pause(&mut waiter, moved, || is_over(wait)) {
+            return;
+        }
+    }
+}
+
+impl Layer {
+    /// Makes progress until `ready` has an answer.
+    #[inline(always)]
+    pub(crate) fn wait<T>(&self, mut ready: impl FnMut(&mut Core) -> Option<T>) -> T {
+        let mut waiter = Waiter::default();
+        loop {
+            match self.poll(&mut ready) {
+                (_, Some(answer)) => return answer,
+                (moved, None) => self.pause(&mut waiter, moved, || false),
+            };
+        }
+    }
+
+    /// Gives every component a turn, this one included. Returns whether a message of ours moved.
+    pub(crate) fn progress_everything(&self) -> bool {
+        self.turns.polls.store(0, Relaxed);
+        self.turns.restless.store(bridge_progress_others(), Relaxed);
+        MOVED_MEANWHILE.replace(false)
+    }
+
+    /// Moves messages once, lets `look` see the result, and completes the requests that have
+    /// ended. Also returns whether anything moved.
+    #[inline(always)]
+    fn poll<T>(&self, look: impl FnOnce(&mut Core) -> T) -> (bool, T) {
+        let mut core = self.pml.lock();
+        let moved = core.progress();
+        let seen = look(&mut core);
+        if !core.has_finished() {
+            return (moved, seen);
+        }
+        self.deliver(core);
+        (true, seen)
+    }
+
+    #[inline(never)]
+    fn deliver<'a>(&'a self, mut core: Guard<'a, Core>) {
+        while let Some((cookie, result)) = core.next_finished() {
+            let more = core.has_finished();
+            drop(core);
+            self.finish(Waiting::from_cookie(cookie), result);
+            if !more {
+                return;
+            }
+            core = self.pml.lock();
+        }
+    }
+
+    /// Lets time pass between two polls, unless `is_over` says so after the others' turn.
+    #[inline(always)]
+    fn pause(&self, waiter: &mut Waiter, moved: bool, is_over: impl FnOnce() -> bool) -> bool {
+        let polls = self.turns.polls.load(Relaxed) + 1;
+        let restless = self.turns.restless.load(Relaxed);
+        if polls < POLLS_PER_TURN && !restless && !waiter.has_slept() {
+            self.turns.polls.store(polls, Relaxed);
+            waiter.pause(&self.pml, moved, None);
+            return false;
+        }
+        let moved = self.progress_everything() | moved;
+        if is_over() {
+            return true;
+        }
+        if restless {
+            waiter.spin(&self.pml, moved);
+        } else {
+            waiter.pause(&self.pml, moved, waiter.has_slept().then(|| Instant::now() + NAP));
+        }
+        false
+    }
+}

@@ -1,0 +1,84 @@
+//! tagweave's parameters as Open MPI variables: `NAME` is `pml_tagweave_NAME`.
+
+use std::ffi::{CStr, CString};
+
+use tagweave_common::parameters::Origin;
+use tagweave_common::{Parameters, Result};
+use tagweave_pml::Registry;
+use tagweave_pml::parameters::{CID_EXCHANGE, MAX_CID, MTL, TIMING, VERBOSE};
+
+use crate::bridge::{bridge_declare_parameter, bridge_parameter, free};
+
+const PREFIX: &str = "pml_tagweave_";
+
+/// Our parameters and a site's stock ones that stand in for them. Setting either of ours in a
+/// pair overrides both, since an include list and an exclude list do not mix.
+const INHERITED: [[(&str, &str); 2]; 2] = [
+    [("pml_tcp_if_include", "btl_tcp_if_include"), ("pml_tcp_if_exclude", "btl_tcp_if_exclude")],
+    [
+        ("mtl_ofi_provider_include", "mtl_ofi_provider_include"),
+        ("mtl_ofi_provider_exclude", "mtl_ofi_provider_exclude"),
+    ],
+];
+
+/// Lists the parameters for `ompi_info`, and lets Open MPI's files and options set them.
+#[unsafe(no_mangle)]
+extern "C" fn tagweave_declare_parameters() {
+    for setting in defaults(&Registry::default()).iter() {
+        let spec = setting.spec;
+        let help = format!("{} ({})", spec.help, spec.kind);
+        let [name, preset, help] = [spec.name, spec.default, &help].map(c_text);
+        // SAFETY: the strings outlive the call, which copies them.
+        unsafe { bridge_declare_parameter(name.as_ptr(), preset.as_ptr(), help.as_ptr()) };
+    }
+}
+
+/// The parameters as Open MPI's sources have set them.
+pub(crate) fn read(registry: &Registry, verbose: bool) -> Result<Parameters> {
+    let mut parameters = defaults(registry);
+    let names: Vec<&str> = parameters.iter().map(|setting| setting.spec.name).collect();
+    if verbose {
+        parameters.set(VERBOSE.spec.name, "1", Origin::Code)?;
+    }
+    let own = |name: &str| format!("{PREFIX}{name}");
+    let inherited = INHERITED
+        .iter()
+        .filter(|pair| pair.iter().all(|(name, _)| variable(&own(name)).is_none()))
+        .flatten()
+        .filter(|(name, _)| names.contains(name))
+        .map(|&(name, stock)| (name, stock.to_owned()));
+    for (name, source) in inherited.chain(names.iter().map(|&name| (name, own(name)))) {
+        if let Some(text) = variable(&source) {
+            parameters.set(name, &text, Origin::Environment(source))?;
+        }
+    }
+    // Open MPI passes over a misspelt name in silence.
+    for (key, _) in std::env::vars_os() {
+        if let Some(source) = key.to_str().and_then(|key| key.strip_prefix("OMPI_MCA_"))
+            && let Some(name) = source.strip_prefix(PREFIX).filter(|name| !names.contains(name))
+        {
+            parameters.set(name, "", Origin::Environment(source.into()))?;
+        }
+    }
+    Ok(parameters)
+}
+
+/// All parameters but those that steer what Open MPI does for itself.
+fn defaults(registry: &Registry) -> Parameters {
+    let idle = [CID_EXCHANGE.spec.name, MAX_CID.spec.name, MTL.spec.name, TIMING.spec.name];
+    Parameters::new(registry.specs().into_iter().filter(|spec| !idle.contains(&spec.name)))
+}
+
+fn variable(name: &str) -> Option<String> {
+    // SAFETY: the bridge answers with null, or with a string that is ours to free.
+    unsafe {
+        let value = bridge_parameter(c_text(name).as_ptr());
+        let text = (!value.is_null()).then(|| CStr::from_ptr(value).to_string_lossy().into());
+        free(value.cast());
+        text
+    }
+}
+
+pub(crate) fn c_text(text: &str) -> CString {
+    CString::new(text).expect("our own texts hold no NUL")
+}

@@ -1,0 +1,135 @@
+"""Runs MPI jobs on the component, each with a deadline, in a network that has only loopback."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+Settings = Mapping[str, str]
+Test = tuple[str, Callable[[], object]]
+
+PROVIDERS: dict[str, Settings] = {
+    "shm": {"pml_tagweave_pml": "shm"},
+    "tcp": {"pml_tagweave_pml": "tcp"},
+    "ucx": {"pml_tagweave_pml": "ucx"},
+    "ofi": {"pml_tagweave_pml": "ofi", "mtl_ofi_provider_include": "tcp"},
+}
+COUNTERS = re.compile(r"\[tagweave \d+\] counters of (\S+): sent (\d+) .*?received (\d+)")
+ISOLATE = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && exec "$@"'
+
+
+class Failure(Exception):
+    """A job did not do what a test expects."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a job ended, and what all its ranks printed."""
+
+    status: int
+    output: str
+
+    def expect(self, holds: object, what: str) -> "Result":
+        if not holds:
+            raise Failure(f"expected {what}; the status was {self.status}, after:\n{self.output}")
+        return self
+
+    def succeeded(self) -> "Result":
+        return self.expect(self.status == 0, "success")
+
+    def says(self, pattern: str) -> "Result":
+        return self.expect(re.search(pattern, self.output), f"the words `{pattern}`")
+
+    def carried_by(self, provider: str, ranks: int) -> "Result":
+        """Every rank's counters show messages through `provider`, in both directions."""
+        counters = COUNTERS.findall(self.output)
+        busy = [name == provider and int(sent) and int(got) for name, sent, got in counters]
+        return self.expect(len(busy) >= ranks and all(busy), f"{ranks} ranks busy on {provider}")
+
+
+class OpenMpi:
+    """An installation of Open MPI, and the folder of the component to load into it."""
+
+    def __init__(self, mpicc: Path, component: Path) -> None:
+        self.mpicc = mpicc
+        self.tools = mpicc.parent
+        facts = subprocess.check_output(
+            [self.tools / "ompi_info", "--version", "--path", "pkglibdir", "--parsable"], text=True
+        )
+        self.is_5 = "Open MPI v5" in facts
+        stock = re.findall("path:pkglibdir:(.*)", facts)[0]
+        self.component_path = f"{component.resolve()}:{stock}"
+
+    def environment(self, settings: Settings) -> dict[str, str]:
+        everything = {
+            "mca_base_component_path": self.component_path,
+            "pml": "tagweave",
+            "pml_tagweave_pml_base_counters": "1",
+            **settings,
+        }
+        return {
+            **os.environ,
+            "OMPI_ALLOW_RUN_AS_ROOT": "1",
+            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+            "OMPI_CC": os.environ.get("CC", "cc"),
+            "UCX_TLS": "sm,self",
+            **{f"OMPI_MCA_{name}": value for name, value in everything.items() if value},
+        }
+
+    def compile(self, sources: Iterable[Path], program: Path) -> None:
+        options = ["-O1", "-g", "-Wall", "-Wextra", "-pthread", f"-Wl,-rpath,{self.tools}/../lib"]
+        command = [str(self.mpicc), *options, *map(str, sources), "-o", str(program)]
+        subprocess.run(command, env=self.environment({}), check=True)
+
+    def run(
+        self,
+        ranks: int,
+        command: Sequence[str | Path],
+        settings: Settings,
+        seconds: int = 60,
+        folder: Path | None = None,
+    ) -> Result:
+        """`command` may start with options of mpirun. An empty setting is left unset."""
+        # The end of a process namespace takes every process of the job with it.
+        namespaces = ["--net", "--mount", "--pid", "--mount-proc", "--kill-child"]
+        if os.geteuid() != 0:
+            namespaces.append("--map-root-user")
+        launch = ["unshare", *namespaces, "sh", "-c", ISOLATE, "-", "timeout", "-k2", str(seconds)]
+        mpirun = [str(self.tools / "mpirun"), "--oversubscribe", "-n", str(ranks)]
+        with tempfile.TemporaryDirectory() as scratch:
+            done = subprocess.run(
+                [*launch, *mpirun, *command],
+                env={**self.environment(settings), "TMPDIR": scratch},
+                cwd=folder or scratch,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                check=False,
+            )
+        result = Result(done.returncode, done.stdout)
+        return result.expect(done.returncode != 124, f"an end within {seconds} seconds")
+
+
+def run_tests(tests: Iterable[Test], patterns: Sequence[str]) -> None:
+    """Runs the tests whose names match all `patterns`, and exits."""
+    passed = failed = 0
+    for name, test in tests:
+        if not all(re.search(pattern, name) for pattern in patterns):
+            continue
+        start = time.monotonic()
+        try:
+            test()
+            passed += 1
+            print(f"ok      {name} ({time.monotonic() - start:.1f} s)", flush=True)
+        except Failure as why:
+            failed += 1
+            print(f"FAILED  {name}: {why}", flush=True)
+    print(f"{passed} passed, {failed} failed")
+    sys.exit(0 if passed and not failed else 1)
