@@ -7,7 +7,7 @@ CONDA_OMPI5 ?= $$(tools/conda-env ompi5 openmpi=5.0 ucx libfabric)
 export MPICC OMPI_SOURCE COMPONENT_FOLDER
 
 OMPI_ARCHIVE = $(or $(CARGO_TARGET_DIR),target)/$(OMPI_PROFILE:dev=debug)/libtagweave_ompi.a
-OMPI_CFLAGS = -std=gnu11 -O2 -g -DNDEBUG -Wall -Wextra
+OMPI_CFLAGS = -std=gnu11 -O2 -g -DNDEBUG -Wall -Wextra $(if $(filter x86_64,$(shell uname -m)),-mcx16)
 OMPI_HEADERS = $(if $(OMPI_SOURCE),source "$$OMPI_SOURCE" target/ompi-source,installed)
 
 # $(call link-component,FOLDER,MPICC,arguments of ompi/headers). Threads and thread-local values

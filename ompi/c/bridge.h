@@ -46,10 +46,12 @@ struct address {
     int32_t rank, tag;
 };
 
-/* A convertor, and the bytes that it has packed beyond the end of the last piece. */
+/* A convertor, and the stretch of the message that it has gone past already. */
 struct cursor {
     struct opal_convertor_t *convertor;
-    size_t spare_offset, spare_len;
+    bool has_wide_values;
+    size_t ahead_offset, ahead_len;
+    void *block;
     uint8_t spare[64];
 };
 
@@ -134,6 +136,7 @@ void bridge_buffer_return(void *buffer);
 /* Goes to `offset`, or to the start of the value that a packing convertor cannot split there. */
 size_t bridge_seek(struct opal_convertor_t *convertor, size_t offset);
 size_t bridge_pack(struct opal_convertor_t *convertor, void *piece, size_t len);
+void *bridge_next_block(struct opal_convertor_t *convertor, size_t *len);
 void bridge_unpack(struct opal_convertor_t *convertor, const void *piece, size_t len);
 
 #endif

@@ -41,22 +41,15 @@ struct peer peer_of(opal_process_name_t name) {
     return (struct peer){name.jobid, name.vpid};
 }
 
-/* One-sided calls and fault tolerance use the BTLs, and count on the PML to connect them. A site
- * may have turned the BTLs off, which is no fault until something needs one. */
-static void connect_btls(ompi_proc_t **procs, size_t count) {
-    bool *warns = NULL;
+/* Revoke and agree travel over the BTLs, and count on the PML to connect them. */
+static int connect_btls(ompi_proc_t **procs, size_t count) {
+    if (mca_bml.bml_add_procs == NULL) return OMPI_ERR_UNREACH;
     opal_bitmap_t reachable;
-    mca_base_var_get_value(mca_base_var_find("ompi", "bml", "r2", "show_unreach_errors"),
-                           (void *)&warns, NULL, NULL);
-    if (mca_bml.bml_add_procs == NULL || warns == NULL) return;
-    bool warned = *warns;
-    *warns = false;
     OBJ_CONSTRUCT(&reachable, opal_bitmap_t);
-    if (opal_bitmap_init(&reachable, (int)count) == OPAL_SUCCESS) {
-        mca_bml.bml_add_procs(count, procs, &reachable);
-    }
+    int status = opal_bitmap_init(&reachable, (int)count);
+    if (status == OPAL_SUCCESS) status = mca_bml.bml_add_procs(count, procs, &reachable);
     OBJ_DESTRUCT(&reachable);
-    *warns = warned;
+    return status;
 }
 
 static int add_procs(ompi_proc_t **procs, size_t count) {
@@ -67,8 +60,7 @@ static int add_procs(ompi_proc_t **procs, size_t count) {
     struct peer witness = peer_of(procs[0]->super.proc_name);
     if (witness.job == OMPI_PROC_MY_NAME->jobid) witness.index = 0;
     if (!tagweave_check_peer(witness)) return OMPI_ERR_UNREACH;
-    connect_btls(procs, count);
-    return OMPI_SUCCESS;
+    return FAULT_TOLERANT ? connect_btls(procs, count) : OMPI_SUCCESS;
 }
 
 static int del_procs(ompi_proc_t **procs, size_t count) {
@@ -185,6 +177,7 @@ static mca_pml_base_module_t *open_module(int *priority, bool progress_threads, 
         tagweave_close();
         return NULL;
     }
+    /* One-sided calls use the BTLs. A site may have none, which is no fault until one is needed. */
     mca_bml_base_init(progress_threads, threads);
     messages_open(&module);
     module.pml_max_contextid = limits.communicators;

@@ -30,6 +30,14 @@
 #define FAULT_TOLERANT false
 #endif
 
+/* These exist in one series only. Weak references let the other series load the component, which
+ * can then say what is wrong. */
+#pragma weak ompi_ftmpi_enabled
+#pragma weak opal_accelerator_base_selected_component
+#pragma weak opal_pmix
+#pragma weak opal_value_t_class
+#pragma weak orte_process_info
+
 /* Fault tolerance and debuggers read every PML request as an mca_pml_base_request_t. */
 typedef struct request {
     mca_pml_base_request_t base;

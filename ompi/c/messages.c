@@ -6,12 +6,19 @@
 
 #if HAS_SESSIONS
 #include "opal/mca/accelerator/base/base.h"
+#define ON_DEVICE CONVERTOR_ACCELERATOR
+/* Only later releases of 5.0 have it. */
+extern const opal_datatype_t opal_datatype_float128_complex __attribute__((weak));
+#else
+#define ON_DEVICE CONVERTOR_CUDA
 #endif
 
 _Static_assert(MPI_ANY_SOURCE == -1 && MPI_ANY_TAG == -1, "ANY in bridge.rs");
 
 /* Whether a buffer may be in a device's memory, which only a convertor can tell. */
 static bool has_accelerator;
+/* The predefined types of over 16 bytes, by the bits of `bdt_used`, which differ by release. */
+static uint32_t wide_values;
 
 static bool open_cursor(struct transfer *transfer, struct cursor *cursor,
                         opal_convertor_t *convertor, const void *buffer, size_t count,
@@ -25,9 +32,9 @@ static bool open_cursor(struct transfer *transfer, struct cursor *cursor,
                                                  convertor);
     }
     *cursor = (struct cursor){.convertor = convertor};
-#if HAS_SESSIONS
-    if (opal_convertor_on_device(convertor)) return true;
-#endif
+    if (convertor->flags & ON_DEVICE) return true;
+    cursor->has_wide_values =
+        !(type->flags & OPAL_DATATYPE_FLAG_CONTIGUOUS) && (type->bdt_used & wide_values);
     if (opal_convertor_need_buffers(convertor)) return true;
     cursor_close(cursor);
     return false;
@@ -39,7 +46,7 @@ void cursor_close(struct cursor *cursor) {
 
 /* The buffer of a persistent request changes between its starts. */
 void cursor_rewind(struct cursor *cursor) {
-    cursor->spare_len = 0;
+    cursor->ahead_offset = cursor->ahead_len = 0;
     bridge_seek(cursor->convertor, 0);
 }
 
@@ -56,6 +63,12 @@ size_t bridge_pack(opal_convertor_t *convertor, void *piece, size_t len) {
     struct iovec vector = {piece, len};
     opal_convertor_pack(convertor, &vector, &(uint32_t){1}, &len);
     return len;
+}
+
+void *bridge_next_block(opal_convertor_t *convertor, size_t *len) {
+    struct iovec vector = {NULL, 0};
+    opal_convertor_raw(convertor, &vector, &(uint32_t){1}, len);
+    return vector.iov_base;
 }
 
 void bridge_unpack(opal_convertor_t *convertor, const void *piece, size_t len) {
@@ -276,7 +289,9 @@ static int pml_imrecv(void *buffer, size_t count, ompi_datatype_t *type, ompi_me
 }
 
 void messages_open(mca_pml_base_module_t *module) {
+    wide_values = opal_datatype_long_double_complex.bdt_used;
 #if HAS_SESSIONS
+    if (&opal_datatype_float128_complex) wide_values |= opal_datatype_float128_complex.bdt_used;
     const char *accelerator =
         opal_accelerator_base_selected_component.base_version.mca_component_name;
     has_accelerator = strcmp(accelerator, "null") != 0;

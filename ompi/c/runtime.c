@@ -13,15 +13,6 @@
 #define PMIX_GLOBAL OPAL_PMIX_GLOBAL
 #endif
 
-/* These exist in one series only. Weak references let the other series load the component, which
- * can then say what is wrong. */
-#if HAS_SESSIONS
-#pragma weak ompi_ftmpi_enabled
-#else
-#pragma weak opal_pmix
-#pragma weak opal_pmix_verbose_output
-#endif
-
 enum { MOST_PARAMETERS = 128 };
 
 extern mca_pml_base_component_t mca_pml_tagweave_component;

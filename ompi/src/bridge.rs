@@ -125,5 +125,6 @@ unsafe extern "C" {
     pub(crate) fn bridge_buffer_return(buffer: *mut u8);
     pub(crate) fn bridge_seek(convertor: Opaque, offset: usize) -> usize;
     pub(crate) fn bridge_pack(convertor: Opaque, piece: *mut u8, len: usize) -> usize;
+    pub(crate) fn bridge_next_block(convertor: Opaque, len: &mut usize) -> *mut u8;
     pub(crate) fn bridge_unpack(convertor: Opaque, piece: *const u8, len: usize);
 }

@@ -1,7 +1,7 @@
 /* Derived datatypes, checked against what MPI_Pack and MPI_Unpack make of the same memory. */
 #include "cases.h"
 
-enum { KINDS = 6 };
+enum { KINDS = 7 };
 
 static MPI_Datatype make_type(int kind) {
     MPI_Datatype type;
@@ -16,6 +16,10 @@ static MPI_Datatype make_type(int kind) {
     case 3: MPI_Type_create_resized(MPI_DOUBLE, 0, 24, &type); break;
     case 4: /* Contiguous, but not from its start. */
         MPI_Type_create_hindexed(1, (int[]){5}, (MPI_Aint[]){12}, MPI_INT, &type);
+        break;
+    case 5: /* 57 bytes of smaller values, which Open MPI unpacks in another way. */
+        MPI_Type_create_struct(3, (int[]){1, 3, 2}, (MPI_Aint[]){0, 8, 48},
+                               (MPI_Datatype[]){MPI_CHAR, MPI_DOUBLE, MPI_C_DOUBLE_COMPLEX}, &type);
         break;
     default: /* Nested more deeply than a convertor's own stack. */
         MPI_Type_vector(2, 1, 2, MPI_SHORT, &type);

@@ -37,8 +37,9 @@ CASE(death_in_send, a_large_send_to_the_dead_aborts_the_job) {
 static void check_that_operations_with_rank_1_fail(MPI_Comm comm, unsigned char *bytes) {
     MPI_Request request;
     int value;
+    MPI_Irecv(&value, 1, MPI_INT, 1, 1, comm, &request);
     CHECK(class_of(MPI_Ssend(bytes, LARGE, MPI_BYTE, 1, 0, comm)) == MPIX_ERR_PROC_FAILED);
-    CHECK(MPI_Recv(&value, 1, MPI_INT, 1, 1, comm, MPI_STATUS_IGNORE) == MPI_SUCCESS && value == 1);
+    CHECK(MPI_Wait(&request, MPI_STATUS_IGNORE) == MPI_SUCCESS && value == 1);
     int error = MPI_Recv(&value, 1, MPI_INT, 1, 1, comm, MPI_STATUS_IGNORE);
     CHECK(class_of(error) == MPIX_ERR_PROC_FAILED);
     CHECK(class_of(MPI_Probe(1, 1, comm, MPI_STATUS_IGNORE)) == MPIX_ERR_PROC_FAILED);
@@ -82,7 +83,9 @@ CASE(recovery, survivors_see_the_death_and_revoke_agree_and_shrink) {
         MPI_Irecv(NULL, 0, MPI_INT, 0, 5, comm, &requests[1]);
         MPI_Send(NULL, 0, MPI_INT, 0, 4, comm);
         CHECK(class_of(MPI_Wait(&requests[1], MPI_STATUS_IGNORE)) == MPIX_ERR_REVOKED);
-        CHECK(class_of(MPI_Wait(&requests[0], MPI_STATUS_IGNORE)) == MPIX_ERR_REVOKED);
+        /* Rank 0 drops the message, which may complete it before the news comes. */
+        int error = class_of(MPI_Wait(&requests[0], MPI_STATUS_IGNORE));
+        CHECK(error == MPIX_ERR_REVOKED || error == MPI_SUCCESS);
     }
     int flags = rank == 0 ? 3 : 6;
     CHECK(MPIX_Comm_agree(comm, &flags) == MPI_SUCCESS && flags == 2);

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -55,25 +56,22 @@ class Result:
 class OpenMpi:
     """An installation of Open MPI, and the folder of the component to load into it."""
 
-    def __init__(self, mpicc: Path, component: Path) -> None:
-        self.mpicc = mpicc
-        self.tools = mpicc.parent
-        facts = subprocess.check_output(
-            [self.tools / "ompi_info", "--version", "--path", "pkglibdir", "--parsable"], text=True
-        )
-        self.is_5 = "Open MPI v5" in facts
-        stock = re.findall("path:pkglibdir:(.*)", facts)[0]
-        self.component_path = f"{component.resolve()}:{stock}"
+    def __init__(self, mpicc: str, component: Path) -> None:
+        self.mpicc = Path(shutil.which(mpicc) or mpicc)
+        self.tools = self.mpicc.parent
+        info = str(self.tools / "ompi_info")
+        self.is_5 = "Open MPI v5" in subprocess.check_output([info, "--version"], text=True)
+        # The component lies where `make install-plugin` puts it, in a home of its own.
+        self.home = tempfile.TemporaryDirectory()
+        folder = Path(self.home.name, ".openmpi/components")
+        folder.mkdir(parents=True)
+        shutil.copy(component / "mca_pml_tagweave.so", folder)
 
     def environment(self, settings: Settings) -> dict[str, str]:
-        everything = {
-            "mca_base_component_path": self.component_path,
-            "pml": "tagweave",
-            "pml_tagweave_pml_base_counters": "1",
-            **settings,
-        }
+        everything = {"pml": "tagweave", "pml_tagweave_pml_base_counters": "1", **settings}
         return {
             **os.environ,
+            "HOME": self.home.name,
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             "OMPI_CC": os.environ.get("CC", "cc"),
@@ -82,7 +80,8 @@ class OpenMpi:
         }
 
     def compile(self, sources: Iterable[Path], program: Path) -> None:
-        options = ["-O1", "-g", "-Wall", "-Wextra", "-pthread", f"-Wl,-rpath,{self.tools}/../lib"]
+        options = ["-O1", "-g", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-pthread"]
+        options.append(f"-Wl,-rpath,{self.tools}/../lib")
         command = [str(self.mpicc), *options, *map(str, sources), "-o", str(program)]
         subprocess.run(command, env=self.environment({}), check=True)
 
@@ -91,7 +90,7 @@ class OpenMpi:
         ranks: int,
         command: Sequence[str | Path],
         settings: Settings,
-        seconds: int = 60,
+        seconds: int = 30,
         folder: Path | None = None,
     ) -> Result:
         """`command` may start with options of mpirun. An empty setting is left unset."""

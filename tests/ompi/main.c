@@ -72,17 +72,18 @@ void exchange_on(MPI_Comm comm) {
     MPI_Comm_rank(comm, &me);
     MPI_Comm_test_inter(comm, &inter);
     (inter ? MPI_Comm_remote_size : MPI_Comm_size)(comm, &peers);
-    for (int len = 8; len <= LARGE; len *= LARGE / 8) {
+    for (int tag = 0; tag < 2; tag++) {
+        int len = tag ? LARGE : 8;
         unsigned char *out = pattern(len, me);
         unsigned char *in = pattern(len, -1);
         MPI_Request *sends = calloc(peers, sizeof(MPI_Request));
         for (int peer = 0; peer < peers; peer++) {
-            MPI_Isend(out, len, MPI_BYTE, peer, len % 1000, comm, &sends[peer]);
+            MPI_Isend(out, len, MPI_BYTE, peer, tag, comm, &sends[peer]);
         }
         int sum = 0;
         for (int i = 0; i < peers; i++) {
             MPI_Status status;
-            MPI_Recv(in, len, MPI_BYTE, MPI_ANY_SOURCE, len % 1000, comm, &status);
+            MPI_Recv(in, len, MPI_BYTE, MPI_ANY_SOURCE, tag, comm, &status);
             CHECK(has_pattern(in, len, status.MPI_SOURCE));
             sum += status.MPI_SOURCE;
         }

@@ -1,6 +1,8 @@
 /* Sends, receives, probes and requests. */
 #include "cases.h"
 
+#include <sys/mman.h>
+
 static const int LENGTHS[] = {0, 1, 9, 4095, 4097, 70001, LARGE + 3};
 
 typedef int blocking_send(const void *, int, MPI_Datatype, int, int, MPI_Comm);
@@ -243,25 +245,44 @@ CASE(core, a_blocked_receive_lets_other_components_progress) {
     CHECK(sum == size * (size - 1) / 2);
 }
 
+enum { WINDOW = 16 * LARGE, WINDOWS = 128 };
+
+/* Two gibibytes that are one window over and over, so that they cost little, and then a tail. */
+static unsigned char *map_huge(size_t len) {
+    const int access = PROT_READ | PROT_WRITE;
+    unsigned char *bytes = mmap(NULL, len, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    int window = memfd_create("window", 0);
+    CHECK(bytes != MAP_FAILED && ftruncate(window, WINDOW) == 0);
+    for (size_t i = 0; i < WINDOWS; i++) {
+        CHECK(mmap(bytes + i * WINDOW, WINDOW, access, MAP_SHARED | MAP_FIXED, window, 0) !=
+              MAP_FAILED);
+    }
+    close(window);
+    return bytes;
+}
+
 CASE(huge, a_message_over_two_gibibytes_arrives) {
-    enum { BLOCKS = 2049 };
+    const size_t tail = (size_t)WINDOWS * WINDOW;
+    const int blocks = (int)(tail / LARGE) + 1;
+    unsigned char *bytes = map_huge(tail + LARGE);
+    unsigned char *sample = pattern(WINDOW + 1, 1);
     MPI_Datatype block;
     MPI_Status status;
     MPI_Count len;
     MPI_Type_contiguous(LARGE, MPI_BYTE, &block);
     MPI_Type_commit(&block);
-    int(*blocks)[LARGE / sizeof(int)] = calloc(BLOCKS, LARGE);
-    CHECK(blocks);
     if (rank == 0) {
-        for (int i = 0; i < BLOCKS; i++) blocks[i][i] = i + 1;
-        MPI_Send(blocks, BLOCKS, block, 1, 0, WORLD);
+        memcpy(bytes, sample + 1, WINDOW);
+        memcpy(bytes + tail, sample, LARGE);
+        MPI_Send(bytes, blocks, block, 1, 0, WORLD);
     } else {
-        MPI_Recv(blocks, BLOCKS, block, 0, 0, WORLD, &status);
+        MPI_Recv(bytes, blocks, block, 0, 0, WORLD, &status);
         MPI_Get_elements_x(&status, block, &len);
-        CHECK(len == (MPI_Count)BLOCKS * LARGE);
-        for (int i = 0; i < BLOCKS; i++) CHECK(blocks[i][i] == i + 1);
+        CHECK(len == (MPI_Count)(tail + LARGE));
+        CHECK(memcmp(bytes, sample + 1, WINDOW) == 0 && has_pattern(bytes + tail, LARGE, 1));
     }
-    MPI_Sendrecv(NULL, 0, MPI_INT, right, 1, NULL, 0, MPI_INT, left, 1, WORLD, &status);
+    MPI_Barrier(WORLD);
     MPI_Type_free(&block);
-    free(blocks);
+    munmap(bytes, tail + LARGE);
+    free(sample);
 }

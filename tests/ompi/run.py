@@ -1,7 +1,6 @@
 """Tests the Open MPI component with the C programs beside this file."""
 
 import argparse
-import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -16,9 +15,10 @@ DEATHS = ("death_in_receive", "death_in_wait", "death_in_send")
 class Suite:
     """The tests for one Open MPI."""
 
-    def __init__(self, mpi: OpenMpi, program: Path) -> None:
+    def __init__(self, mpi: OpenMpi) -> None:
         self.mpi = mpi
-        self.program = program
+        self.program = Path(mpi.home.name, "cases")
+        mpi.compile(sorted(HERE.glob("*.c")), self.program)
 
     def tests(self) -> Iterator[Test]:
         suites = {"core": 3, "windows": 3, "threads": 2, "spawn": 1, "idle": 2}
@@ -98,9 +98,8 @@ class Suite:
         result = self.mpi.run(1, [self.program, "idle", ":", "-n", "1", *other], PROVIDERS["shm"])
         result.says("process 0 uses shm .* and this process tcp")
 
-    def another_series_is_refused(self, component: Path) -> None:
-        path = OpenMpi(self.mpi.mpicc, component).component_path
-        self.brief({"mca_base_component_path": path}).says("built for Open MPI v.*make plugin")
+    def another_series_is_refused(self) -> None:
+        self.brief({}).says("built for Open MPI v.*make plugin")
 
 
 def main() -> None:
@@ -112,19 +111,14 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
 
     def suite(mpicc: str, component: Path) -> Suite:
-        mpi = OpenMpi(Path(shutil.which(mpicc) or mpicc), component)
-        program = component.resolve() / "cases"
-        mpi.compile(sorted(HERE.glob("*.c")), program)
-        return Suite(mpi, program)
+        return Suite(OpenMpi(mpicc, component))
 
-    own = suite(arguments.mpicc, arguments.component)
-    tests = list(own.tests())
+    tests = list(suite(arguments.mpicc, arguments.component).tests())
     if arguments.other:
-        mpicc, component = arguments.other[0], Path(arguments.other[1])
 
         def both_ways() -> None:
-            own.another_series_is_refused(component)
-            suite(mpicc, component).another_series_is_refused(arguments.component)
+            suite(arguments.mpicc, Path(arguments.other[1])).another_series_is_refused()
+            suite(arguments.other[0], arguments.component).another_series_is_refused()
 
         tests.append(("another_series_is_refused", both_ways))
     run_tests(tests, arguments.patterns)
