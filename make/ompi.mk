@@ -49,3 +49,11 @@ test-ompi5: plugin plugin-ompi5
 	tools/need python3 iproute2
 	python3 -B tests/ompi/run.py "$(CONDA_OMPI5)/bin/mpicc" target/ompi5 $${ONLY:+"$$ONLY"} \
 	    --other "$$MPICC" target/ompi
+
+lint-c: open-mpi
+	tools/need clang-format clang-tidy
+	clang-format --dry-run --Werror ompi/c/*.[ch] tests/ompi/*.[ch] ompi/kit/*.c
+	headers=$$(ompi/headers installed) && \
+	    clang-tidy --quiet ompi/c/*.c tests/ompi/*.c ompi/kit/*.c -- $(OMPI_CFLAGS) -D_GNU_SOURCE $$headers
+	headers=$$(ompi/headers debian13) && \
+	    clang-tidy --quiet ompi/c/*.c tests/ompi/sessions.c tests/ompi/deaths.c -- $(OMPI_CFLAGS) $$headers

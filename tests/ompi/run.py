@@ -62,6 +62,8 @@ class Suite:
     def recovers(self, provider: str) -> None:
         # The option also selects ob1, unless the command line says otherwise.
         options = ["--with-ft", "ulfm", "--mca", "pml", "tagweave"]
+        # The launcher's last fence sometimes waits for the dead rank, with any PML.
+        options += ["--mca", "async_mpi_finalize", "1"]
         result = self.launch("recovery", 3, PROVIDERS[provider], *options)
         result.says("rank 0 passed").says("rank 2 passed").carried_by(provider, 2)
 
