@@ -5,7 +5,7 @@
 
 mod choice;
 mod fabric;
-mod matcher;
+
 mod parameters;
 mod plan;
 mod provider;

@@ -8,6 +8,7 @@ mod peers;
 mod pull;
 mod receive;
 mod send;
+mod waiting;
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
@@ -17,6 +18,7 @@ use tagweave_common::{
     Arm, Effort, Error, Events, Fault, Found, Handle, Pattern, Peer, PeerId, Properties, Provider,
     Received, RecvBuffer, RecvOp, RemoteCid, Result, SendOp, Sent, Status, Token,
 };
+use tagweave_engine::matching::Posted;
 
 use self::inbox::Inbox;
 use self::offload::Offload;
@@ -24,8 +26,8 @@ use self::peers::Peers;
 use self::pull::Pieces;
 use self::receive::{Message, Receiving, Spares};
 use self::send::Sending;
+use self::waiting::Waiting;
 use crate::fabric::{Description, Endpoint, Finished, Objects};
-use crate::matcher::{Messages, Receives};
 use crate::plan::{Matching, Plan};
 
 /// The longest piece that is copied on its way from or to memory that is not contiguous.
@@ -44,8 +46,8 @@ pub struct OfiProvider {
     /// Every receive that has not completed. Its key is its handle.
     receives: Slab<Receiving>,
     /// Those of them that wait for tagweave to match them.
-    parked: Receives,
-    unexpected: Messages<Message>,
+    parked: Posted<usize>,
+    unexpected: Waiting,
     /// Messages that [`Provider::claim`] has handed out, by handle.
     claimed: Slab<Message>,
     spares: Spares,
@@ -116,8 +118,8 @@ impl OfiProvider {
             offload: Offload::new(description.receive_depth / 2, description.send_depth / 2),
             sends: Slab::new(),
             receives: Slab::new(),
-            parked: Receives::default(),
-            unexpected: Messages::default(),
+            parked: Posted::default(),
+            unexpected: Waiting::default(),
             claimed: Slab::new(),
             spares: Spares::default(),
             starved: VecDeque::new(),
@@ -225,7 +227,7 @@ impl Provider for OfiProvider {
 
     fn probe(&mut self, pattern: &Pattern, peer: Option<PeerId>) -> Result<Option<Status>, Fault> {
         let found = self.search_offloaded(pattern, peer, false)?;
-        Ok(found.as_ref().or_else(|| self.unexpected.find(pattern)).map(|message| message.status))
+        Ok(found.map(|message| message.status).or_else(|| self.unexpected.find(pattern)))
     }
 
     fn claim(&mut self, pattern: &Pattern, peer: Option<PeerId>) -> Result<Option<Found>, Fault> {

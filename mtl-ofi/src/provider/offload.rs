@@ -12,9 +12,9 @@ use tagweave_common::{
 };
 
 use super::receive::{Body, Claim, Message, State, status};
+use super::waiting::Waiting;
 use super::{OfiProvider, Purpose};
 use crate::fabric::{Arrival, Errno, Filter, Operation, Refusal};
-use crate::matcher::Messages;
 
 /// How long to wait for something that needs no other process before the provider counts as broken.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -30,7 +30,7 @@ pub struct Offload {
     receive_room: usize,
     send_room: usize,
     /// Announced messages whose markers have not been matched.
-    announced: Messages<Message>,
+    announced: Waiting,
     /// Receives whose markers were reported before the announcements.
     unpaired: VecDeque<(Envelope, usize)>,
     /// Claimed markers that libfabric has had no room to drop.
@@ -46,7 +46,7 @@ impl Offload {
             posted: 0,
             receive_room,
             send_room,
-            announced: Messages::default(),
+            announced: Waiting::default(),
             unpaired: VecDeque::new(),
             spent_markers: Vec::new(),
         }
@@ -205,7 +205,7 @@ impl OfiProvider {
         let message = self.wait_for(|this| match claim {
             true => this.offload.announced.take(&pattern),
             false => (this.offload.announced.find(&pattern))
-                .map(|message| Message { status: message.status, body: Body::Claimed(found) }),
+                .map(|status| Message { status, body: Body::Claimed(found) }),
         })?;
         if claim {
             self.offload.spent_markers.push(found);

@@ -1,10 +1,9 @@
 //! Peers: their addresses, what waits to go to them, and how they leave.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use hashbrown::HashSet;
 use tagweave_common::{Error, Events, Fault, Loss, Notice, Peer, PeerId, PeerMap, Result};
 
 use super::OfiProvider;

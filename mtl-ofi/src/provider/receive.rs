@@ -3,11 +3,11 @@
 use tagweave_common::{
     Envelope, Fault, Handle, PeerId, Received, RecvBuffer, RecvOp, Status, Token,
 };
+use tagweave_engine::matching::Position;
 
 use super::OfiProvider;
 use super::pull::Pulling;
 use crate::fabric::Operation;
-use crate::matcher::Place;
 use crate::wire::{Packet, Pull};
 
 /// How many emptied buffers are kept for the next unexpected messages.
@@ -25,7 +25,7 @@ pub struct Receiving {
 pub enum State {
     /// It waits for tagweave to match it, and says whether libfabric holds its messages.
     Parked {
-        place: Place,
+        place: Position,
         offloaded: bool,
     },
     /// It is posted to libfabric.
@@ -90,7 +90,7 @@ impl OfiProvider {
         let operation = if offloaded { self.offload_receive(receive, key)? } else { None };
         let state = operation.map(State::Offloaded).unwrap_or_else(|| {
             self.offload.parked += usize::from(offloaded);
-            State::Parked { place: self.parked.post(pattern, key), offloaded }
+            State::Parked { place: self.parked.push(pattern, key), offloaded }
         });
         self.receives.insert(Receiving { token, buffer, peer, state });
         Ok(Received::Posted(Handle(key as u64)))
@@ -179,7 +179,7 @@ impl OfiProvider {
         // A receive that has completed in the meantime may have left its key to another.
         match self.receives.get(key).filter(|receiving| receiving.token == token) {
             Some(&Receiving { state: State::Parked { place, offloaded }, .. }) => {
-                self.parked.withdraw(place);
+                self.parked.withdraw(place, |_| true);
                 self.offload.parked -= usize::from(offloaded);
                 self.complete(key, Err(Fault::Cancelled));
             }
