@@ -1,6 +1,7 @@
 //! `tagweave run`, as its users see it. This program is also the one that its ranks run.
 
 mod ranks;
+#[macro_use]
 mod support;
 
 use std::io::{BufRead, BufReader, Read, Write};
@@ -9,15 +10,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::{ExitCode, Stdio, Termination};
 use std::{env, fs};
 
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::Arguments;
 use rustix::process::Signal;
 use support::{Job, TAGWEAVE, tagweave, until};
-
-macro_rules! tests {
-    ($($test:ident,)*) => {
-        vec![$(Trial::test(stringify!($test), || Ok($test()))),*]
-    };
-}
 
 fn main() -> ExitCode {
     if let [_, first, role] = &env::args().collect::<Vec<_>>()[..]

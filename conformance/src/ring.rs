@@ -5,7 +5,7 @@
 
 use std::ops::Deref;
 
-use tagweave::{Communicator, Data, DataMut, Rank, Result, Session, Status, Tag};
+use tagweave::{Communicator, Data, DataMut, Rank, Result, Status, Tag};
 
 use crate::Scale;
 
@@ -36,8 +36,9 @@ pub(crate) enum Arrival {
 pub(crate) const ARRIVALS: [Arrival; 2] = [Arrival::Expected, Arrival::Unexpected];
 
 impl Ring {
-    pub fn new(session: &Session, scale: Scale) -> Result<Self> {
-        let world = session.create_from_group(&session.group("mpi://WORLD")?, "check")?;
+    pub fn new(parent: &Communicator, scale: Scale) -> Result<Self> {
+        // Not from a group: where that goes through PMIx, each creation is slower than the last.
+        let world = parent.dup()?;
         let (me, left, right) = (world.rank(), world.around(-1), world.around(1));
         Ok(Self { signals: world.dup()?, world, me, left, right, scale })
     }

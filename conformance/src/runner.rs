@@ -87,7 +87,7 @@ impl Stage {
         let rank = self.judges.rank();
         let verdict = match check.body {
             Body::OnRing(body) => {
-                let ring = Ring::new(self.judges.session(), scale)?;
+                let ring = Ring::new(&self.judges, scale)?;
                 let complaint = attempt(check, rank, || body(&ring));
                 if complaint.is_some() {
                     ring.give_up();

@@ -92,5 +92,5 @@ impl Arguments {
 
 /// One indented line of a name and a value.
 fn fact(f: &mut std::fmt::Formatter<'_>, name: &str, value: impl ToString) -> std::fmt::Result {
-    writeln!(f, "  {name:<16} {}", value.to_string().replace('\n', &format!("\n{:19}", "")))
+    writeln!(f, "  {name:<22} {}", value.to_string().replace('\n', &format!("\n{:25}", "")))
 }

@@ -1,7 +1,7 @@
 //! Runs a command under a deadline, and prints all that it wrote if the test fails.
 
 // Each test program uses a part of this.
-#![allow(dead_code)]
+#![allow(dead_code, unused_macros)]
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -11,6 +11,13 @@ use std::{env, fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
+
+/// The tests of a program that is its own harness, because its ranks run it too.
+macro_rules! tests {
+    ($($test:ident,)*) => {
+        vec![$(libtest_mimic::Trial::test(stringify!($test), || Ok($test()))),*]
+    };
+}
 
 /// The command under test.
 pub const TAGWEAVE: &str = env!("CARGO_BIN_EXE_tagweave");
@@ -113,6 +120,13 @@ impl Job {
     #[track_caller]
     pub fn says(self, text: &str) -> Self {
         assert!(self.stderr().contains(text), "standard error lacks `{text}`");
+        self
+    }
+
+    /// Checks that standard output holds `text`.
+    #[track_caller]
+    pub fn prints(self, text: &str) -> Self {
+        assert!(self.stdout().contains(text), "standard output lacks `{text}`");
         self
     }
 

@@ -35,7 +35,8 @@ impl Parameters {
     /// Applies the text of a parameter file: lines of `NAME = VALUE` or `--mca NAME VALUE`, and
     /// comments after `#`.
     pub fn load_text(&mut self, text: &str, file: &Path) -> Result<()> {
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+        for (number, line) in (1..).zip(lines) {
             let line = line.split('#').next().unwrap_or_default().trim();
             if line.is_empty() {
                 continue;
@@ -96,6 +97,7 @@ mod tests {
         for text in [
             "eager_limit=65536\npml=^ucx,ofi",
             "\u{feff}# mine\r\n\r\n EAGER_LIMIT = \"64 KiB\" # why\r\npml = '^UCX, ofi,'\r\n",
+            "# mine\reager_limit=64k\rpml=^ucx,ofi\r",
             "--mca eager_limit\t64k\n-mca pml ^ucx,ofi\n",
         ] {
             let parameters = read(text).unwrap();

@@ -4,15 +4,16 @@ use std::collections::VecDeque;
 
 use tagweave::provider::Capabilities;
 use tagweave::provider::parameters::FromValue;
-use tagweave::{Any, Communicator, Error, Rank, Result, Session};
+use tagweave::{Any, Communicator, Error, Rank, Result, Session, Tag};
 
 use crate::check::{Check, check};
-use crate::payload::Random;
+use crate::payload::{Random, assert_bytes, payload};
 use crate::ring::{Ring, TAG, assert_carries, number};
 
 pub(super) const CHECKS: &[Check] = &[
     check!(members_with_different_cids_learn_each_others).needs_ranks(2).unless(cids_are_global),
     check!(message_ahead_of_its_communicator_waits).needs_ranks(2),
+    check!(order_holds_while_a_cid_is_looked_up),
     check!(first_use_comes_late_and_out_of_order),
     check!(unreceived_message_never_reaches_a_later_communicator),
     check!(late_sender_never_reaches_a_later_communicator).needs_ranks(2),
@@ -51,6 +52,24 @@ fn message_ahead_of_its_communicator_waits(ring: &Ring) -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// The first sends wait for the receiver's CID, and the later ones find it known.
+fn order_holds_while_a_cid_is_looked_up(ring: &Ring) -> Result<()> {
+    let created = ring.session().world()?;
+    let sizes = ring.protocol_sizes().into_iter().chain([8; 100]);
+    let messages: Vec<_> = sizes.zip(0..).map(|(len, at)| payload(len, ring.me, at)).collect();
+    created.scope(|scope| {
+        for message in &messages {
+            scope.send(message, ring.right, TAG)?.test()?;
+        }
+        for (serial, message) in messages.iter().enumerate() {
+            let expected = payload(message.len(), ring.left, serial);
+            let (bytes, _) = created.receive_vec(Any, Any)?;
+            assert_bytes(&bytes, &expected, format_args!("message {serial}"));
+        }
+        Ok(())
+    })
 }
 
 fn first_use_comes_late_and_out_of_order(ring: &Ring) -> Result<()> {
@@ -105,9 +124,12 @@ fn late_sender_never_reaches_a_later_communicator(ring: &Ring) -> Result<()> {
 fn freeing_completes_a_sender_that_nobody_receives_from(ring: &Ring) -> Result<()> {
     let created = ring.dup()?;
     if ring.is_first() {
-        for len in ring.protocol_sizes() {
-            created.send(&vec![0u8; len], ring.last(), TAG)?;
-            created.send_synchronous(&vec![0u8; len], ring.last(), TAG)?;
+        let (small, large) = ([0u8; 8], vec![0u8; 2 << 20]);
+        for message in [&small[..], &large] {
+            created.scope(|scope| {
+                scope.send(message, ring.last(), TAG)?;
+                scope.send_synchronous(message, ring.last(), TAG).map(drop)
+            })?;
         }
     }
     drop(created);
@@ -121,7 +143,7 @@ fn ranks_free_at_different_times_with_messages_in_flight(ring: &Ring) -> Result<
         assert_carries(&created, round)?;
         alive.push(created);
         let parting = &alive[random.below(alive.len())];
-        parting.send(&[u64::MAX; 2], Rank(random.below(ring.size()) as u32), tagweave::Tag(0))?;
+        parting.send(&[u64::MAX; 2], Rank(random.below(ring.size()) as u32), Tag(0))?;
         while !alive.is_empty() && random.below(2) == 0 {
             alive.swap_remove(random.below(alive.len()));
         }

@@ -116,7 +116,7 @@ fn order_holds_past_65536_messages(ring: &Ring) -> Result<()> {
 /// The second flood finds the credit that the first gave back.
 fn order_holds_when_credit_runs_out(ring: &Ring) -> Result<()> {
     let (to, from) = (ring.right, [ring.left]);
-    flood(ring, ring.scaled(4 << 20, (80 << 20) / ring.size().min(4)), to, &from)?;
+    flood(ring, ring.scaled(4 << 20, (160 << 20) / ring.size().clamp(2, 8)), to, &from)?;
     flood(ring, 1 << 20, to, &from)
 }
 
