@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tagweave::{Builder, Communicator, Error, Registry, Result, Session};
 use tagweave_common::parameters::Origin;
-use tagweave_pmix::{Client, JobPlan};
+use tagweave_pmix::{JobPlan, is_launched};
 
 use crate::Settings;
 use crate::run::{BindTo, Launch, Options};
@@ -42,7 +42,7 @@ impl JobOptions {
         rank: impl Fn(Session) -> Result<bool> + Sync,
     ) -> Result<ExitCode> {
         let (builder, ranks) = (self.builder(registry)?, self.ranks.unwrap_or(default_ranks));
-        let succeeded = match (self.threads, is_launched()) {
+        let succeeded = match (self.threads, is_launched()?) {
             (true, false) => builder.local(ranks, rank)?.into_iter().all(|succeeded| succeeded),
             (true, true) => {
                 return Err(Error::argument(
@@ -76,15 +76,6 @@ impl JobOptions {
             _ => Ok(session),
         }
     }
-}
-
-/// A launch without PMIx counts too, so that opening the session says what is wrong with it.
-fn is_launched() -> bool {
-    let several = |name| env::var(name).is_ok_and(|tasks| tasks.parse().is_ok_and(|n: u32| n > 1));
-    Client::is_offered()
-        || env::var_os("PMIX_RANK").is_some()
-        || several("SLURM_STEP_NUM_TASKS")
-        || several("PMI_SIZE")
 }
 
 /// Gives every member all members' values, by rank.

@@ -5,19 +5,19 @@
 
 mod call;
 mod client;
+mod launch;
 mod library;
 mod parameters;
 mod server;
-mod shell;
 mod value;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use client::{Client, ContextId, Event, Job};
+pub use launch::{is_launched, shell_words};
 pub use library::{Library, Version};
 pub use parameters::{LIBRARY, SIGKILL_TIMEOUT};
 pub use server::{Ending, JobPlan, Namespace, Part, Report, Server};
-pub use shell::shell_words;
 
 /// No panic can leave the tables here half changed, so a poisoned lock is as good as any.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

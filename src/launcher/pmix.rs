@@ -1,17 +1,13 @@
 //! Any launcher that speaks PMIx: `tagweave run`, `prterun`, `mpirun` or `srun --mpi=pmix`.
 
-use std::env;
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tagweave_common::{Error, LocalCid, Loss, Parameters, PeerId, Result};
-use tagweave_pmix::{Client, ContextId, Event, shell_words};
+use tagweave_pmix::{Client, ContextId, Event};
 use tagweave_pml::{Inbox, Members, News, Runtime};
 
 use super::{GroupCallback, Launcher, Placement};
-
-/// The variables in which launchers say how many tasks they have started.
-const TASK_COUNTS: [&str; 3] = ["SLURM_STEP_NUM_TASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"];
 
 /// The process's one connection, and how many starts have used it.
 static CONNECTION: Mutex<Option<(Client, u32)>> = Mutex::new(None);
@@ -35,46 +31,18 @@ struct Losses {
     earlier: Vec<(PeerId, Loss)>,
 }
 
-/// Connects to the launcher, if one started this process. One that has started several tasks and
-/// offers no PMIx is an error, since each would take itself for the whole job.
+/// Connects to the launcher, if one started this process.
 pub(super) fn connect(parameters: &Parameters) -> Result<Option<Arc<dyn Launcher>>> {
-    if !Client::is_offered() {
-        return match sign_of_a_launch() {
-            Some(sign) => Err(with_remedy(format_args!(
-                "this process is one of several tasks ({sign}), but its launcher offers no PMIx"
-            ))),
-            None => Ok(None),
-        };
+    if !tagweave_pmix::is_launched()? {
+        return Ok(None);
     }
     let mut connection = lock(&CONNECTION);
     let (client, starts) = match &mut *connection {
         Some(connection) => connection,
-        none => none.insert((Client::connect(parameters, hear).map_err(with_remedy)?, 0)),
+        none => none.insert((Client::connect(parameters, hear)?, 0)),
     };
     *starts += 1;
     Ok(Some(Arc::new(Pmix { client: client.clone(), start: *starts })))
-}
-
-fn sign_of_a_launch() -> Option<String> {
-    let several = |name: &&str| task_count(name).is_some_and(|count| count > 1);
-    let name = TASK_COUNTS.into_iter().find(several).unwrap_or("PMIX_RANK");
-    env::var(name).ok().map(|value| format!("{name}={value}"))
-}
-
-fn task_count(variable: &str) -> Option<u32> {
-    env::var(variable).ok()?.trim().parse().ok()
-}
-
-/// Adds the launch line that works to the reason why this one does not.
-fn with_remedy(problem: impl std::fmt::Display) -> Error {
-    let in_slurm = env::var_os("SLURM_STEP_NUM_TASKS").is_some();
-    let launcher = if in_slurm { "srun --mpi=pmix" } else { "tagweave run" };
-    let tasks =
-        TASK_COUNTS.into_iter().find_map(task_count).map_or("N".into(), |count| count.to_string());
-    let program = shell_words(env::args_os());
-    Error::unavailable(format_args!(
-        "{problem}\nstart the job with: {launcher} -n {tasks} {program}"
-    ))
 }
 
 fn hear(event: Event) {

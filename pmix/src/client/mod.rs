@@ -17,6 +17,7 @@ use self::calls::Connection;
 pub use self::events::Event;
 pub use self::group::ContextId;
 use crate::call::wait;
+use crate::launch::with_remedy;
 use crate::server::HOSTED;
 use crate::value::{Info, Proc, Value, c_string};
 use crate::{Library, Version};
@@ -59,17 +60,13 @@ pub struct Job {
 }
 
 impl Client {
-    /// Whether a launcher has left the address of a PMIx server in the environment.
-    pub fn is_offered() -> bool {
-        env::var_os("PMIX_NAMESPACE").is_some()
-    }
-
     /// Connects to the launcher, which a process can do once. `listener` hears every [`Event`].
     pub fn connect(
         parameters: &Parameters,
         listener: impl Fn(Event) + Send + Sync + 'static,
     ) -> Result<Self> {
-        let (connection, me) = Connection::open(Library::open(parameters)?)?;
+        let (connection, me) =
+            Library::open(parameters).and_then(Connection::open).map_err(with_remedy)?;
         let whole = Proc { rank: sys::PMIX_RANK_WILDCARD, ..me.clone() };
         let fact = |key| known(connection, &whole, key);
         let missing =
