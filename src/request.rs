@@ -44,7 +44,7 @@ impl<'a, B> Request<'a, B> {
             State::Done(Ok(status)) => Ok(status),
             State::Done(Err(ref error)) => Err(error.clone()),
             State::Pending(id) => {
-                let outcome = self.communicator.pml().wait(|core| core.take(id));
+                let outcome = self.communicator.pml().finish(id);
                 self.state = State::Done(outcome.clone());
                 self.communicator.reported(outcome)
             }

@@ -205,21 +205,26 @@ impl<'scope> Scope<'scope, '_> {
 
     #[inline]
     fn wait_for_the_rest(&self) -> Result<()> {
-        let started = self.started.borrow();
-        let mut next = 0;
-        let outcome = self.communicator.pml().wait(|core| {
-            while let Some(&id) = started.get(next) {
-                if core.is_marked(id, self.mark()) {
-                    match core.take(id)? {
-                        Ok(_) | Err(Error::Cancelled) => {}
-                        Err(error) => return Some(Err(error)),
-                    }
-                }
-                next += 1;
+        let pml = self.communicator.pml();
+        let mut core = pml.lock();
+        for &id in self.started.borrow().iter() {
+            if !core.is_marked(id, self.mark()) {
+                continue;
             }
-            Some(Ok(()))
-        });
-        self.communicator.reported(outcome)
+            if !core.is_done(id) {
+                drop(core);
+                pml.wait_for(id);
+                core = pml.lock();
+            }
+            match core.collect(id) {
+                Ok(_) | Err(Error::Cancelled) => {}
+                Err(error) => {
+                    drop(core);
+                    return self.communicator.reported(Err(error));
+                }
+            }
+        }
+        Ok(())
     }
 }
 

@@ -5,7 +5,9 @@ use crate::PeerId;
 /// State per peer. A peer without an entry costs at most one pointer.
 #[derive(Debug)]
 pub struct PeerMap<T> {
-    jobs: Vec<Job<T>>,
+    /// Most peers are of one job, whose entries are at hand. It is empty only if all are.
+    first: Job<T>,
+    others: Vec<Job<T>>,
 }
 
 #[derive(Debug)]
@@ -15,34 +17,45 @@ struct Job<T> {
     occupied: usize,
 }
 
+impl<T> Job<T> {
+    fn new(id: u32) -> Self {
+        Self { id, entries: Vec::new(), occupied: 0 }
+    }
+}
+
 impl<T> Default for PeerMap<T> {
     fn default() -> Self {
-        Self { jobs: Vec::new() }
+        Self { first: Job::new(0), others: Vec::new() }
     }
 }
 
 impl<T> PeerMap<T> {
     /// The entry of `peer`.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, peer: PeerId) -> Option<&T> {
-        let job = self.jobs.iter().find(|job| job.id == peer.job)?;
+        let job = if self.first.id == peer.job {
+            &self.first
+        } else {
+            &self.others[self.position(peer.job)?]
+        };
         job.entries.get(peer.index as usize)?.as_deref()
     }
 
     /// The entry of `peer`.
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut T> {
-        let job = self.jobs.iter_mut().find(|job| job.id == peer.job)?;
-        job.entries.get_mut(peer.index as usize)?.as_deref_mut()
+        self.job_mut(peer.job)?.entries.get_mut(peer.index as usize)?.as_deref_mut()
     }
 
     /// The entry of `peer`, made first if there is none.
     pub fn get_or_insert_with(&mut self, peer: PeerId, make: impl FnOnce() -> T) -> &mut T {
-        let position = self.jobs.iter().position(|job| job.id == peer.job).unwrap_or_else(|| {
-            self.jobs.push(Job { id: peer.job, entries: Vec::new(), occupied: 0 });
-            self.jobs.len() - 1
-        });
-        let (job, index) = (&mut self.jobs[position], peer.index as usize);
+        if self.is_empty() {
+            self.first.id = peer.job;
+        } else if self.job_mut(peer.job).is_none() {
+            self.others.push(Job::new(peer.job));
+        }
+        let (job, index) =
+            (self.job_mut(peer.job).expect("it has just been added"), peer.index as usize);
         if job.entries.len() <= index {
             job.entries.resize_with(index + 1, || None);
         }
@@ -54,34 +67,50 @@ impl<T> PeerMap<T> {
 
     /// Takes out the entry of `peer`.
     pub fn remove(&mut self, peer: PeerId) -> Option<T> {
-        let position = self.jobs.iter().position(|job| job.id == peer.job)?;
-        let job = &mut self.jobs[position];
+        let job = self.job_mut(peer.job)?;
         let entry = job.entries.get_mut(peer.index as usize)?.take()?;
         job.occupied -= 1;
-        if job.occupied == 0 {
-            self.jobs.remove(position);
+        self.others.retain(|job| job.occupied > 0);
+        if self.is_empty() {
+            self.first = self.others.pop().unwrap_or_else(|| Job::new(0));
         }
         Some(*entry)
     }
 
     /// How many peers have an entry.
     pub fn len(&self) -> usize {
-        self.jobs.iter().map(|job| job.occupied).sum()
+        self.first.occupied + self.others.iter().map(|job| job.occupied).sum::<usize>()
     }
 
     /// Whether no peer has an entry.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.jobs.is_empty()
+        self.first.occupied == 0
     }
 
     /// Every entry with its peer.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (PeerId, &mut T)> {
-        self.jobs.iter_mut().flat_map(|Job { id, entries, .. }| {
-            let job = *id;
-            (0..).zip(entries).filter_map(move |(index, entry)| {
-                Some((PeerId { job, index }, entry.as_deref_mut()?))
-            })
-        })
+        std::iter::once(&mut self.first).chain(&mut self.others).flat_map(
+            |Job { id, entries, .. }| {
+                let job = *id;
+                (0..).zip(entries).filter_map(move |(index, entry)| {
+                    Some((PeerId { job, index }, entry.as_deref_mut()?))
+                })
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn job_mut(&mut self, id: u32) -> Option<&mut Job<T>> {
+        if self.first.id == id {
+            return Some(&mut self.first);
+        }
+        let position = self.position(id)?;
+        Some(&mut self.others[position])
+    }
+
+    #[cold]
+    fn position(&self, id: u32) -> Option<usize> {
+        self.others.iter().position(|job| job.id == id)
     }
 }

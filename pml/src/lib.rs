@@ -22,7 +22,7 @@ pub use lock::Guard;
 pub use members::Members;
 pub use registry::Registry;
 pub use runtime::{Inbox, News, Runtime};
-use tagweave_common::{Context, Properties};
+use tagweave_common::{Context, Properties, Result, Status};
 pub use wait::Waiter;
 
 pub use crate::core::{
@@ -96,7 +96,7 @@ impl Pml {
             return Some(answer);
         }
         loop {
-            let moved = core.progress();
+            let moved = core.spin();
             if let Some(answer) = ready(&mut core) {
                 return Some(answer);
             }
@@ -107,6 +107,19 @@ impl Pml {
             waiter.pause(self, moved, deadline);
             core = self.lock();
         }
+    }
+
+    /// Makes progress until an operation has ended, and collects its outcome.
+    #[inline(always)]
+    pub fn finish(&self, id: OpId) -> Result<Status> {
+        self.wait_for(id);
+        self.lock().collect(id)
+    }
+
+    /// Makes progress until an operation has ended.
+    #[inline(never)]
+    pub fn wait_for(&self, id: OpId) {
+        self.wait(|core| core.is_done(id).then_some(()));
     }
 
     /// Waits until this process could exit without losing anything that it has sent.

@@ -191,7 +191,7 @@ impl Communicator {
         let started = post(&mut self.pml().lock());
         match self.reported(started)? {
             Started::Done(status) => Ok(status),
-            Started::Pending(id) => self.reported(self.pml().wait(|core| core.take(id))),
+            Started::Pending(id) => self.reported(self.pml().finish(id)),
         }
     }
 
@@ -219,8 +219,10 @@ impl Communicator {
         from: Select<Rank>,
         tag: Select<Tag>,
     ) -> Result<Started> {
-        self.incoming(from, tag)
-            .map_or(Ok(Started::Done(NOTHING)), |incoming| core.receive(incoming, buffer))
+        match self.incoming(from, tag) {
+            Some(incoming) => core.receive(incoming, buffer),
+            None => Ok(Started::Done(NOTHING)),
+        }
     }
 
     /// `None` if the source is absent.

@@ -115,10 +115,10 @@ impl<T> List<T> {
                 self.nodes.len() as u32 - 1
             }
         };
-        *self
-            .nodes
-            .get_mut(self.newest as usize)
-            .map_or(&mut self.oldest, |newest| &mut newest.newer) = index;
+        match self.nodes.get_mut(self.newest as usize) {
+            Some(newest) => newest.newer = index,
+            None => self.oldest = index,
+        }
         self.newest = index;
         self.len += 1;
         Position(index)
@@ -130,10 +130,14 @@ impl<T> List<T> {
         let (older, newer) = (node.older, node.newer);
         (node.serial, node.newer) = (VACANT, self.vacant);
         self.vacant = index;
-        *self.nodes.get_mut(older as usize).map_or(&mut self.oldest, |node| &mut node.newer) =
-            newer;
-        *self.nodes.get_mut(newer as usize).map_or(&mut self.newest, |node| &mut node.older) =
-            older;
+        match self.nodes.get_mut(older as usize) {
+            Some(node) => node.newer = newer,
+            None => self.oldest = newer,
+        }
+        match self.nodes.get_mut(newer as usize) {
+            Some(node) => node.older = older,
+            None => self.newest = older,
+        }
         self.len -= 1;
     }
 }

@@ -64,12 +64,13 @@ impl Key {
         *self == Self::of_envelope(envelope, self.class())
     }
 
-    /// A folded multiplication, which spreads runs of tags and ranks over all bits.
+    /// Neighbouring tags get neighbouring buckets, which then neither collide nor miss the cache.
+    /// All else is mixed by a folded multiplication.
     #[inline]
     fn hash(&self) -> u64 {
         let product = u128::from(self.cid_and_source ^ 0x243f_6a88_85a3_08d3)
-            * u128::from(self.class_and_tag ^ 0x9e37_79b9_7f4a_7c15);
-        product as u64 ^ (product >> 64) as u64
+            * u128::from(self.class_and_tag >> 4 ^ 0x9e37_79b9_7f4a_7c15);
+        (product as u64 ^ (product >> 64) as u64) ^ self.class_and_tag & 15
     }
 }
 
@@ -123,6 +124,9 @@ impl<T: Copy> Posted<T> {
         }
         let key_of = |entry: &(Key, T)| entry.0;
         self.bins.catch_up(&self.list, key_of);
+        if self.per_class[0] as usize == self.list.len() {
+            return self.bins.oldest(&self.list, Key::of_envelope(envelope, 0), key_of);
+        }
         let mut best = None;
         for class in (0..CLASSES).filter(|class| self.per_class[*class] > 0) {
             if let Some(found) =
@@ -139,7 +143,7 @@ impl<T: Copy> Posted<T> {
     fn remove(&mut self, position: Position) -> T {
         let (key, receive) = self.list[position];
         self.per_class[key.class()] -= 1;
-        self.bins.remove(&self.list, position, key);
+        self.bins.remove(position, self.list.serial(position), || key);
         self.list.remove(position);
         receive
     }
@@ -172,18 +176,18 @@ impl<T: Copy> Unexpected<T> {
     }
 
     /// Takes out the oldest message that `pattern` accepts.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, pattern: &Pattern) -> Option<(Envelope, T)> {
         let position = self.find(pattern)?;
-        let entry = self.list[position];
+        let (entry, serial) = (self.list[position], self.list.serial(position));
         for (class, bins) in self.bins.iter_mut().enumerate() {
-            bins.remove(&self.list, position, Key::of_envelope(&entry.0, class));
+            bins.remove(position, serial, || Key::of_envelope(&entry.0, class));
         }
         self.list.remove(position);
         Some(entry)
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&mut self, pattern: &Pattern) -> Option<Position> {
         let (oldest, key) = (self.list.oldest()?, Key::of_pattern(pattern));
         if key.accepts(&self.list[oldest].0) { Some(oldest) } else { self.search(key) }

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use tagweave_common::{Loss, PeerId};
 use tagweave_engine::{Flow, Header, Sink};
 
-use super::{Content, INLINE, LINE, Memory, Word, answer, ask};
-use crate::copy::Meter;
+use super::{LINE, Memory, Word, answer, ask};
+use crate::copy::{Meter, prefetch_to_read};
 
 pub(crate) struct Consumer<M> {
     memory: M,
@@ -77,14 +77,17 @@ impl<M: Memory> Consumer<M> {
 
     #[inline(always)]
     fn read_slot(&mut self, peer: PeerId, sink: &mut impl Sink) -> Flow {
-        // SAFETY: the writer has finished with this slot. One that lies changes only our copy's bytes.
-        let Content { piece, header, inline } =
-            self.memory.with_content(self.slots, |content| unsafe { content.read() });
-        if piece == 0 && self.body_left == 0 && header.body_len() <= INLINE {
-            sink.frame(peer, header, &inline[..header.body_len()])
-        } else {
-            self.read_piece(peer, header, piece, sink)
-        }
+        let short = self.memory.with_content(self.slots, |content| {
+            // SAFETY: the writer has finished with this slot. The lengths are read once, so one
+            // that lies and writes on can change only the bytes that are copied.
+            let (piece, header, inline) =
+                unsafe { ((*content).piece, (*content).header, &(*content).inline) };
+            match inline.get(..header.body_len()).filter(|_| piece == 0 && self.body_left == 0) {
+                Some(body) => Ok(sink.frame(peer, header, body)),
+                None => Err((piece, header)),
+            }
+        });
+        short.unwrap_or_else(|(piece, header)| self.read_piece(peer, header, piece, sink))
     }
 
     #[inline(never)]
@@ -105,6 +108,9 @@ impl<M: Memory> Consumer<M> {
             return Flow::Enough;
         }
         self.body_left = left - piece as usize;
+        if self.body_left > 0 {
+            prefetch_to_read(self.memory.stamp(self.slots.wrapping_add(1)));
+        }
         self.data = self.data.wrapping_add(piece.next_multiple_of(LINE));
         self.memory.with_data(start, piece, |data| {
             // SAFETY: the writer has finished with these bytes, and they are only copied.

@@ -8,6 +8,10 @@ use tagweave_engine::{Frame, Header};
 use super::{Content, INLINE, LINE, Memory, Word, answer, ask};
 use crate::copy::{self, Strategy};
 
+/// How many frames ahead cache lines are taken from the reader, so that a stream of stores does
+/// not wait for each. Further ahead, the reader's own prefetcher takes them back first.
+const AHEAD: u32 = 5;
+
 pub(crate) struct Producer<M> {
     memory: M,
     /// How many slots and data bytes have been written, and how many of them are known to be read.
@@ -73,19 +77,21 @@ impl<M: Memory> Producer<M> {
             offset += piece as usize;
             frame.taken = Header::LEN + offset;
         }
-        self.claim_ahead(len);
+        if len < copy::OVERWRITE_FROM {
+            self.claim_data((len as u32).next_multiple_of(LINE));
+        }
         true
     }
 
-    /// Takes the cache lines for the next body away from the reader now, while nobody waits.
-    fn claim_ahead(&mut self, last_len: usize) {
-        let (data_len, wanted) = (self.memory.data_len(), self.strategy.worth_claiming(last_len));
-        if self.room() < wanted {
-            self.refresh();
+    /// Fetches the lines that a later frame will need if the bodies keep this length.
+    fn claim_data(&mut self, len: u32) {
+        let ahead = (AHEAD - 1) * len;
+        if self.finds(|ring| ring.room() >= ahead + len) {
+            for offset in (ahead..ahead + len).step_by(LINE as usize) {
+                let start = self.data.wrapping_add(offset) & (self.memory.data_len() - 1);
+                self.memory.with_data(start, 0, |line| copy::prefetch_to_write(line));
+            }
         }
-        let start = self.data & (data_len - 1);
-        let len = wanted.min(self.room()).min(data_len - start);
-        self.memory.with_data(start, len, |data| copy::claim(data, len as usize));
     }
 
     #[inline(always)]
@@ -107,6 +113,7 @@ impl<M: Memory> Producer<M> {
         // Pairs with the acquire in `Consumer::has_frames`.
         self.memory.stamp(slot).store(self.slots, Release);
         answer::<M>(&self.memory.control().wants_frames, wake);
+        copy::prefetch_to_write(self.memory.stamp(slot.wrapping_add(AHEAD)));
     }
 
     /// Whether there is `enough` room. The reader's cache line is fetched only if there seems not to be.

@@ -8,8 +8,8 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 use tagweave_common::{
-    Envelope, Fault, Loss, Pattern, PeerId, Rank, RecvBuffer, SendBuffer, SendMode, SendOp, Sent,
-    Status, Tag, TagFilter,
+    Envelope, Loss, Pattern, PeerId, Rank, RecvBuffer, SendBuffer, SendMode, SendOp, Sent, Tag,
+    TagFilter,
 };
 
 use super::exchange::Run;
@@ -87,10 +87,10 @@ impl Core {
             buffer: unsafe { SendBuffer::contiguous(bytes.as_ptr(), bytes.len()) },
             mode: SendMode::Standard,
             awaited: true,
-            token: self.next_id().token(),
+            token: self.operations.next_id().token(),
         };
         if let Ok(answer @ (Sent::Posted | Sent::TryAgain)) = self.offer(&send) {
-            let id = self.record(Operation {
+            let id = self.operations.insert(Operation {
                 owner: Owner::Control,
                 ..Operation::new(Kind::Send, cid, Some(peer), None)
             });
@@ -102,11 +102,11 @@ impl Core {
         }
     }
 
-    pub(super) fn complete_control(&mut self, id: OpId, result: Result<Status, Fault>) {
-        self.operations.remove(id.index());
+    pub(super) fn complete_control(&mut self, id: OpId, succeeded: bool) {
+        self.operations.remove(id);
         if self.control.sending.remove(&id).is_none() {
             self.control.receiving =
-                if result.is_ok() { Receiving::Arrived } else { Receiving::Nothing };
+                if succeeded { Receiving::Arrived } else { Receiving::Nothing };
         }
     }
 

@@ -177,15 +177,20 @@ impl Core {
             }
         }
         for id in self.pending_where(is_unmatched_receive) {
-            let &Operation { cid, peer: source, tag, .. } = &self.operations[id.index()];
-            if let Some(lost) = self.obstacle(Incoming { cid, from: None, tag }, source) {
-                self.condemn(id, Doom::Lost(lost));
-            }
+            self.condemn_if_hopeless(id);
+        }
+    }
+
+    #[cold]
+    pub(super) fn condemn_if_hopeless(&mut self, receive: OpId) {
+        let &Operation { cid, peer: source, tag, .. } = &self.operations[receive];
+        if let Some(lost) = self.obstacle(Incoming { cid, from: None, tag }, source) {
+            self.condemn(receive, Doom::Lost(lost));
         }
     }
 
     /// The lost peer that a receive from `source` must fail for, unless its message is here.
-    pub(super) fn obstacle(&self, incoming: Incoming, source: Option<PeerId>) -> Option<PeerId> {
+    fn obstacle(&self, incoming: Incoming, source: Option<PeerId>) -> Option<PeerId> {
         source.filter(|source| self.losses.is_drained(*source)).or_else(|| {
             let comm = self.comms.get(incoming.cid).filter(|comm| comm.guarded)?;
             match source {
@@ -225,7 +230,7 @@ impl Core {
         for id in self
             .pending_where(|operation| operation.peer.is_none() && is_unmatched_receive(operation))
         {
-            if let Some(lost) = self.last_to_leave(self.operations[id.index()].cid) {
+            if let Some(lost) = self.last_to_leave(self.operations[id].cid) {
                 self.condemn(id, Doom::Lost(lost));
                 any = true;
             }
@@ -271,9 +276,8 @@ impl Core {
         let mut awaited = std::mem::take(&mut self.losses.awaited);
         awaited.extend(self.exchanges.awaited_peers());
         let mut sources: BTreeSet<_> = self.losses.probed.drain(..).collect();
-        for (_, operation) in
-            self.operations.iter_mut().filter(|(_, operation)| operation.outcome.is_none())
-        {
+        for id in self.pending_where(|_| true) {
+            let operation = &mut self.operations[id];
             if std::mem::replace(&mut operation.aged, true) {
                 sources.insert((operation.cid, operation.peer));
             }

@@ -9,14 +9,17 @@ mod peers;
 mod receive;
 mod retire;
 mod send;
+mod table;
 
 use std::fmt;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
-use slab::Slab;
-use tagweave_common::{Arm, Context, Effort, Events, Log, Notice, PeerId, Provider, TagLayout};
+
+use tagweave_common::{
+    Arm, Completion, Context, Effort, Events, Log, Notice, PeerId, Provider, Status, Tag, TagLayout,
+};
 
 use self::comms::Comms;
 pub use self::comms::{CommSpec, RemoteCids};
@@ -24,12 +27,13 @@ use self::control::ControlChannel;
 use self::exchange::Exchanges;
 pub use self::exchange::{Run, Word};
 use self::loss::Losses;
-use self::operations::{Finished, Operation};
+use self::operations::Finished;
 pub use self::operations::{OpId, Started};
 use self::peers::Peers;
 pub use self::receive::{Claimed, Incoming};
 use self::retire::CidPool;
 pub use self::send::Outgoing;
+use self::table::Table;
 use crate::parameters::{COMM_VERBOSE, COUNTERS};
 use crate::watch::Watch;
 use crate::{Inbox, News, Opened, Runtime};
@@ -48,10 +52,11 @@ pub struct Core {
     /// First, so that it is dropped before the buffers that it may still point into.
     provider: Box<dyn Provider>,
     layout: TagLayout,
+    max_tag: Tag,
     me: PeerId,
     comms: Comms,
     peers: Peers,
-    operations: Slab<Operation>,
+    operations: Table,
     finished: Finished,
     events: Events,
     control: ControlChannel,
@@ -103,9 +108,10 @@ impl Core {
             peers: Peers::new(opened.kind()),
             provider: opened.provider,
             layout: properties.layout,
+            max_tag: properties.layout.max_tag(),
             me: context.me,
             comms: Comms::default(),
-            operations: Slab::new(),
+            operations: Table::default(),
             finished: Finished::default(),
             events: Events::default(),
             control: ControlChannel::default(),
@@ -130,10 +136,20 @@ impl Core {
     /// Moves messages once, without waiting. Returns whether anything moved.
     #[inline]
     pub fn progress(&mut self) -> bool {
+        // The clock serves a program that polls now and then, and would never reach the count.
+        self.spin()
+            || (coarse_now() != self.last_thorough && {
+                self.polls = THOROUGH_AT;
+                self.spin()
+            })
+    }
+
+    /// As [`progress`](Self::progress), for a caller that keeps polling until something happens.
+    #[inline]
+    pub fn spin(&mut self) -> bool {
         let mut moved = self.poll(Effort::Quick);
         self.polls += if moved { 1 } else { EMPTY_POLL };
-        // The clock serves a program that polls now and then, and would never reach the count.
-        if self.polls >= THOROUGH_AT || (!moved && coarse_now() != self.last_thorough) {
+        if self.polls >= THOROUGH_AT {
             moved |= self.progress_thoroughly();
         } else if self.peers.has_backlog() || self.exchanges.is_active() || self.inbox.has_news() {
             moved |= self.do_chores();
@@ -156,8 +172,14 @@ impl Core {
             return moved;
         }
         for position in 0..self.events.completions.len() {
-            let completion = self.events.completions[position];
-            self.complete(OpId(completion.token.0), completion.result);
+            match self.events.completions[position] {
+                Completion { token, result: Ok(Status { source, tag, len }) } => {
+                    self.complete(OpId(token.0), Ok(Status { source, tag, len }))
+                }
+                Completion { token, result: Err(fault) } => {
+                    self.complete(OpId(token.0), Err(fault))
+                }
+            }
         }
         self.events.completions.clear();
         if !self.events.notices.is_empty() {

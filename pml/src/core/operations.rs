@@ -55,6 +55,10 @@ pub(super) enum Owner {
     Cookie(usize),
     Nobody,
     Control,
+    /// The entry holds no operation.
+    Vacant {
+        next: OpId,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -68,7 +72,7 @@ pub(super) type Finished = VecDeque<(usize, OpId)>;
 const _: () = assert!(size_of::<Operation>() <= 112);
 
 impl Operation {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(kind: Kind, cid: LocalCid, peer: Option<PeerId>, tag: Option<Tag>) -> Self {
         Self { kind, cid, peer, tag, owner: Owner::Caller, doom: None, aged: false, outcome: None }
     }
@@ -79,12 +83,12 @@ impl Operation {
 }
 
 impl OpId {
-    #[inline]
+    #[inline(always)]
     pub(super) fn index(self) -> usize {
         self.0 as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn token(self) -> Token {
         Token(self.0)
     }
@@ -92,32 +96,38 @@ impl OpId {
 
 impl Core {
     /// Whether an operation has ended.
-    #[inline]
+    #[inline(always)]
     pub fn is_done(&self, id: OpId) -> bool {
-        self.operations[id.index()].outcome.is_some()
+        self.operations[id].outcome.is_some()
     }
 
     /// The outcome of an operation that has ended, after which `id` names nothing.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, id: OpId) -> Option<Result<Status>> {
-        let operation = &self.operations[id.index()];
-        let outcome = match (operation.outcome?, operation.kind) {
-            (Ok(status), Kind::Receive { capacity, .. }) => {
-                self.accept(status, operation.tag, capacity)
+        self.is_done(id).then(|| self.collect(id))
+    }
+
+    /// As [`take`](Self::take), for an operation that is known to have ended.
+    #[inline(always)]
+    pub fn collect(&mut self, id: OpId) -> Result<Status> {
+        let operation = &self.operations[id];
+        let status = match (&operation.outcome, &operation.kind) {
+            (&Some(Ok(Status { source, tag, len })), &Kind::Receive { capacity, .. })
+                if len <= capacity =>
+            {
+                self.accept(Status { source, tag: operation.tag.unwrap_or(tag), len })
             }
-            (Ok(status), Kind::Send) if operation.doom.is_none() => Ok(status),
-            (outcome, _) => {
-                Err(self.explain_operation(id, outcome.err().unwrap_or(Fault::Cancelled)))
-            }
+            (Some(Ok(_)), Kind::Send) if operation.doom.is_none() => Status::default(),
+            _ => return Err(self.collect_failure(id)),
         };
-        self.operations.remove(id.index());
-        Some(outcome)
+        self.operations.remove(id);
+        Ok(status)
     }
 
     /// Has the outcome of an operation come from [`next_finished`](Self::next_finished) instead.
-    #[inline]
+    #[inline(always)]
     pub fn notify(&mut self, id: OpId, cookie: usize) {
-        let operation = &mut self.operations[id.index()];
+        let operation = &mut self.operations[id];
         operation.owner = Owner::Cookie(cookie);
         if operation.outcome.is_some() {
             self.finished.push_back((cookie, id));
@@ -125,24 +135,20 @@ impl Core {
     }
 
     /// Marks an operation, so that one who may not be the only one to take it can find it again.
-    #[inline]
+    #[inline(always)]
     pub fn mark(&mut self, id: OpId, mark: usize) {
-        self.operations[id.index()].owner = Owner::Marked(mark);
+        self.operations[id].owner = Owner::Marked(mark);
     }
 
     /// Whether `id` names an operation with this mark.
-    #[inline]
+    #[inline(always)]
     pub fn is_marked(&self, id: OpId, mark: usize) -> bool {
-        self.operations
-            .get(id.index())
-            .is_some_and(|operation| operation.owner == Owner::Marked(mark))
+        self.operations.owner(id) == Some(Owner::Marked(mark))
     }
 
     /// Whether `id` names an operation with this cookie.
     pub fn has_cookie(&self, id: OpId, cookie: usize) -> bool {
-        self.operations
-            .get(id.index())
-            .is_some_and(|operation| operation.owner == Owner::Cookie(cookie))
+        self.operations.owner(id) == Some(Owner::Cookie(cookie))
     }
 
     /// Whether any send has yet to end.
@@ -151,22 +157,22 @@ impl Core {
     }
 
     /// Whether [`next_finished`](Self::next_finished) has an answer.
-    #[inline]
+    #[inline(always)]
     pub fn has_finished(&self) -> bool {
         !self.finished.is_empty()
     }
 
     /// The cookie and the outcome of the oldest ended operation that has a cookie.
-    #[inline]
+    #[inline(always)]
     pub fn next_finished(&mut self) -> Option<(usize, Result<Status>)> {
         let (cookie, id) = self.finished.pop_front()?;
-        Some((cookie, self.take(id)?))
+        Some((cookie, self.collect(id)))
     }
 
     /// Asks for a receive to end with [`Error::Cancelled`]. One that a message has matched, and
     /// any send, goes on.
     pub fn cancel(&mut self, id: OpId) {
-        let operation = &mut self.operations[id.index()];
+        let operation = &mut self.operations[id];
         if let Kind::Receive { handle, .. } = &mut operation.kind {
             // Whoever cancels does not mind that no message could have come.
             operation.doom = None;
@@ -178,71 +184,66 @@ impl Core {
 
     /// Ends an operation for a reason of this layer's, as soon as its buffer is free.
     pub(super) fn condemn(&mut self, id: OpId, doom: Doom) {
-        if self.operations[id.index()].doom.is_none() {
+        if self.operations[id].doom.is_none() {
             self.cancel(id);
-            self.operations[id.index()].doom = Some(doom);
+            self.operations[id].doom = Some(doom);
         }
-    }
-
-    /// The id that the next operation to be recorded gets.
-    #[inline]
-    pub(super) fn next_id(&self) -> OpId {
-        OpId(self.operations.vacant_key() as u32)
-    }
-
-    #[inline]
-    pub(super) fn record(&mut self, operation: Operation) -> OpId {
-        OpId(self.operations.insert(operation) as u32)
     }
 
     /// The pending operations that `wanted` picks.
     pub(super) fn pending_where(&self, wanted: impl Fn(&Operation) -> bool) -> Vec<OpId> {
-        let picked = self
-            .operations
-            .iter()
-            .filter(|(_, operation)| operation.outcome.is_none() && wanted(operation));
-        picked.map(|(index, _)| OpId(index as u32)).collect()
+        self.operations
+            .pending()
+            .filter(|(_, operation)| wanted(operation))
+            .map(|(id, _)| id)
+            .collect()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, id: OpId, result: Result<Status, Fault>) {
-        let operation = &mut self.operations[id.index()];
+        let operation = &mut self.operations[id];
         operation.outcome = Some(result);
         match operation.owner {
-            Owner::Caller | Owner::Marked(_) => {}
+            Owner::Caller | Owner::Marked(_) | Owner::Vacant { .. } => {}
             Owner::Cookie(cookie) => self.finished.push_back((cookie, id)),
-            Owner::Nobody => drop(self.operations.remove(id.index())),
-            Owner::Control => self.complete_control(id, result),
+            Owner::Nobody => self.operations.remove(id),
+            Owner::Control => self.complete_control(id, result.is_ok()),
         }
     }
 
-    /// Counts a received message, and reports it if it did not fit.
-    #[inline]
-    pub(super) fn accept(
-        &mut self,
-        status: Status,
-        asked: Option<Tag>,
-        capacity: usize,
-    ) -> Result<Status> {
-        let tag = asked.unwrap_or(status.tag);
+    /// Counts a received message.
+    #[inline(always)]
+    pub(super) fn accept(&mut self, status: Status) -> Status {
         self.counters.messages_received += 1;
-        self.counters.bytes_received += status.len.min(capacity) as u64;
-        if status.len > capacity {
-            return Err(Error::Truncated { sender: status.source, tag, len: status.len, capacity });
-        }
-        Ok(Status { tag, ..status })
+        self.counters.bytes_received += status.len as u64;
+        status
     }
 
     #[cold]
-    fn explain_operation(&mut self, id: OpId, fault: Fault) -> Error {
-        let operation = &self.operations[id.index()];
-        let (cid, collective) = (operation.cid, operation.is_collective());
-        let fault = match (fault, operation.doom) {
-            (Fault::Cancelled, Some(Doom::Revoked)) => return self.closed_error(cid),
-            (Fault::Cancelled, Some(Doom::Lost(peer))) => Fault::PeerLost(peer),
-            _ => fault,
+    fn collect_failure(&mut self, id: OpId) -> Error {
+        let operation = &self.operations[id];
+        let (&Operation { kind, cid, tag, doom, outcome, .. }, collective) =
+            (operation, operation.is_collective());
+        self.operations.remove(id);
+        let fault = match (outcome.expect("the operation has ended"), kind) {
+            (Ok(status), Kind::Receive { capacity, .. }) => {
+                self.accept(Status { len: capacity, ..status });
+                return Error::Truncated {
+                    sender: status.source,
+                    tag: tag.unwrap_or(status.tag),
+                    len: status.len,
+                    capacity,
+                };
+            }
+            (outcome, _) => outcome.err().unwrap_or(Fault::Cancelled),
         };
-        self.explain(cid, collective, fault)
+        match (fault, doom) {
+            (Fault::Cancelled, Some(Doom::Revoked)) => self.closed_error(cid),
+            (Fault::Cancelled, Some(Doom::Lost(peer))) => {
+                self.explain(cid, collective, Fault::PeerLost(peer))
+            }
+            _ => self.explain(cid, collective, fault),
+        }
     }
 
     /// The error for a fault on a communicator.

@@ -5,7 +5,7 @@ use tagweave_common::{
     Status, Tag, TagFilter,
 };
 
-use super::operations::{Doom, Kind, Operation, Owner};
+use super::operations::{Kind, Operation, Owner};
 use super::{Core, OpId, Started};
 
 /// The messages that a front end asks for.
@@ -33,16 +33,15 @@ impl Core {
     #[inline(always)]
     pub fn receive(&mut self, incoming: Incoming, buffer: RecvBuffer) -> Result<Started> {
         let (pattern, peer) = self.pattern(incoming)?;
-        let receive = RecvOp { pattern, peer, buffer, token: self.next_id().token() };
+        let receive = RecvOp { pattern, peer, buffer, token: self.operations.next_id().token() };
         let answer = self.provider.receive(&receive);
-        let started = self.begin_receive(answer, incoming, peer, buffer.capacity())?;
-        if let Started::Pending(id) = started
+        let started = self.begin_receive(answer, incoming, peer, buffer.capacity());
+        if let Ok(Started::Pending(id)) = started
             && self.losses.any()
-            && let Some(lost) = self.obstacle(incoming, peer)
         {
-            self.condemn(id, Doom::Lost(lost));
+            self.condemn_if_hopeless(id);
         }
-        Ok(started)
+        started
     }
 
     /// The message that a receive would get now, if there is one.
@@ -68,12 +67,12 @@ impl Core {
     pub fn receive_claimed(&mut self, message: Claimed, buffer: RecvBuffer) -> Result<Started> {
         let Claimed { status, cid, handle } = message;
         let peer = self.comms.get(cid).and_then(|comm| comm.peers.get(status.source));
-        let answer = self.provider.receive_claimed(handle, buffer, self.next_id().token());
+        let answer =
+            self.provider.receive_claimed(handle, buffer, self.operations.next_id().token());
         let incoming = Incoming { cid, from: Some(status.source), tag: Some(status.tag) };
         let started = self.begin_receive(answer, incoming, peer, buffer.capacity())?;
         if let Started::Pending(id) = started {
-            self.operations[id.index()].kind =
-                Kind::Receive { capacity: buffer.capacity(), handle: None };
+            self.operations[id].kind = Kind::Receive { capacity: buffer.capacity(), handle: None };
         }
         Ok(started)
     }
@@ -102,13 +101,22 @@ impl Core {
         buffer: RecvBuffer,
         owner: Owner,
     ) -> Result<Option<OpId>, Fault> {
-        Ok(match self.provider.receive_claimed(message, buffer, self.next_id().token())? {
-            Received::Done(_) => None,
-            Received::Posted(_) => {
-                let kind = Kind::Receive { capacity: buffer.capacity(), handle: None };
-                Some(self.record(Operation { owner, ..Operation::new(kind, cid, None, None) }))
-            }
-        })
+        Ok(
+            match self.provider.receive_claimed(
+                message,
+                buffer,
+                self.operations.next_id().token(),
+            )? {
+                Received::Done(_) => None,
+                Received::Posted(_) => {
+                    let kind = Kind::Receive { capacity: buffer.capacity(), handle: None };
+                    Some(
+                        self.operations
+                            .insert(Operation { owner, ..Operation::new(kind, cid, None, None) }),
+                    )
+                }
+            },
+        )
     }
 
     #[inline(always)]
@@ -138,20 +146,20 @@ impl Core {
     ) -> Result<Started> {
         let Incoming { cid, tag, .. } = incoming;
         match answer {
-            Ok(Received::Done(status)) if status.len <= capacity => {
-                self.accept(status, tag, capacity).map(Started::Done)
+            Ok(Received::Done(Status { source, tag: sent, len })) if len <= capacity => {
+                Ok(Started::Done(self.accept(Status { source, tag: tag.unwrap_or(sent), len })))
             }
             // Truncation is reported in one place, whether or not the message was here first.
             Ok(Received::Done(status)) => {
                 let operation =
                     Operation::new(Kind::Receive { capacity, handle: None }, cid, peer, tag);
                 Ok(Started::Pending(
-                    self.record(Operation { outcome: Some(Ok(status)), ..operation }),
+                    self.operations.insert(Operation { outcome: Some(Ok(status)), ..operation }),
                 ))
             }
             Ok(Received::Posted(handle)) => {
                 let kind = Kind::Receive { capacity, handle: Some(handle) };
-                Ok(Started::Pending(self.record(Operation::new(kind, cid, peer, tag))))
+                Ok(Started::Pending(self.operations.insert(Operation::new(kind, cid, peer, tag))))
             }
             Err(fault) => Err(self.explain(cid, incoming.is_collective(), fault)),
         }

@@ -49,13 +49,20 @@ impl Core {
         if comm.revoked {
             return Err(self.closed_error(cid));
         }
-        let send = SendOp { peer, envelope, buffer, mode, awaited, token: self.next_id().token() };
+        let send = SendOp {
+            peer,
+            envelope,
+            buffer,
+            mode,
+            awaited,
+            token: self.operations.next_id().token(),
+        };
         self.counters.messages_sent += 1;
         self.counters.bytes_sent += buffer.len() as u64;
         let answer = if remote.is_some() { self.offer(&send) } else { Ok(Sent::TryAgain) };
         match answer {
             Ok(Sent::Done) => Ok(Started::Done(Status::default())),
-            Ok(Sent::Posted) => Ok(Started::Pending(self.record(Operation::new(
+            Ok(Sent::Posted) => Ok(Started::Pending(self.operations.insert(Operation::new(
                 Kind::Send,
                 cid,
                 Some(peer),
@@ -69,7 +76,7 @@ impl Core {
     /// A tag as the provider gets it.
     #[inline(always)]
     pub(super) fn wire_tag(&self, tag: Tag) -> Result<Tag> {
-        let max = self.layout.max_tag();
+        let max = self.max_tag;
         if tag > max { Err(Error::TagOutOfRange { tag, max }) } else { Ok(self.layout.fold(tag)) }
     }
 
@@ -81,7 +88,8 @@ impl Core {
 
     #[cold]
     fn postpone(&mut self, send: SendOp, cid: LocalCid, to: Rank, tag: Tag) -> OpId {
-        let id = self.record(Operation::new(Kind::Send, cid, Some(send.peer), Some(tag)));
+        let id =
+            self.operations.insert(Operation::new(Kind::Send, cid, Some(send.peer), Some(tag)));
         let comm = self.comms.get(cid).filter(|comm| comm.table.get(to).is_none());
         let unresolved = comm.and_then(|comm| comm.id).map(|comm| (comm, to));
         if unresolved.is_some() && !self.losses.is_lost(send.peer) {

@@ -1,0 +1,78 @@
+//! The instructions for moving cache lines between cores. Elsewhere than on x86-64 and AArch64,
+//! plain copies stand in.
+
+#![allow(unsafe_code)]
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use std::arch::asm;
+
+/// Starts to fetch the cache line at `address`.
+#[inline(always)]
+pub(crate) fn prefetch_to_read<T>(address: *const T) {
+    // SAFETY: a prefetch is a hint, and never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetcht0 [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+}
+
+/// Starts to take the cache line at `address` away from other cores.
+#[inline(always)]
+pub(crate) fn prefetch_to_write<T>(address: *const T) {
+    // SAFETY: a prefetch is a hint, and never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+}
+
+/// Below this length [`overwrite`] is a plain copy: its instruction is slow to start.
+pub(crate) const OVERWRITE_FROM: usize = 512;
+
+/// Copies without first fetching the old contents of `to` from the core that last read them.
+#[inline]
+pub(super) fn overwrite(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if to.len() >= OVERWRITE_FROM && to.len() == from.len() {
+        // SAFETY: it copies `to.len()` bytes upwards, and both slices have that many.
+        return unsafe {
+            asm!(
+                "rep movsb",
+                inout("rcx") to.len() => _,
+                inout("rdi") to.as_mut_ptr() => _,
+                inout("rsi") from.as_ptr() => _,
+                options(nostack, preserves_flags),
+            )
+        };
+    }
+    to.copy_from_slice(from);
+}
+
+/// Copies to memory, past the caches.
+#[cfg(target_arch = "x86_64")]
+pub(super) fn stream(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+
+    let (head, vectors, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(to);
+    let (from_head, rest) = from.split_at(head.len());
+    let (middle, from_tail) = rest.split_at(size_of_val(vectors));
+    let (from_vectors, _) = middle.as_chunks::<16>();
+    head.copy_from_slice(from_head);
+    tail.copy_from_slice(from_tail);
+    // SAFETY: each store is to an aligned part of `to`, and the fence orders all of them before
+    // any later access.
+    unsafe {
+        vectors
+            .iter_mut()
+            .zip(from_vectors)
+            .for_each(|(to, from)| _mm_stream_si128(to, bytemuck::cast(*from)));
+        _mm_sfence();
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) use overwrite as stream;
