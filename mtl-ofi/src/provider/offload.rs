@@ -27,6 +27,8 @@ pub struct Offload {
     /// The answer to the peek that is under way.
     pub peeked: Option<Result<Arrival, Errno>>,
     posted: usize,
+    /// Whether the posted receives name their senders' addresses.
+    directed: bool,
     receive_room: usize,
     send_room: usize,
     /// Announced messages whose markers have not been matched.
@@ -44,12 +46,21 @@ impl Offload {
             sending: 0,
             peeked: None,
             posted: 0,
+            directed: false,
             receive_room,
             send_room,
             announced: Waiting::default(),
             unpaired: VecDeque::new(),
             spent_markers: Vec::new(),
         }
+    }
+
+    /// Receives with and without an address are never posted together. The matching code that
+    /// providers share keeps them in separate queues, and in 2.6 loses the order between those.
+    #[inline]
+    fn can_post(&self, filter: &Filter) -> bool {
+        self.posted < self.receive_room
+            && (self.posted == 0 || self.directed == filter.source.is_some())
     }
 
     /// Whether to send another long message whole. Each stays in libfabric's send queue until it
@@ -69,14 +80,14 @@ impl OfiProvider {
         key: usize,
     ) -> Result<Option<Operation>, Fault> {
         let filter = self.filter(&receive.pattern, receive.peer);
-        let Some(filter) = filter.filter(|_| self.offload.posted < self.offload.receive_room)
-        else {
+        let Some(filter) = filter.filter(|filter| self.offload.can_post(filter)) else {
             return Ok(None);
         };
         let room = 0..receive.buffer.capacity().min(self.plan.whole_limit);
         match self.endpoint.receive(filter, receive.buffer, room, Purpose::Receive(key)) {
             Ok(operation) => {
                 self.offload.posted += 1;
+                self.offload.directed = filter.source.is_some();
                 Ok(Some(operation))
             }
             Err(Refusal::Busy) => Ok(None),

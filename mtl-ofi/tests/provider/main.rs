@@ -78,6 +78,20 @@ fn claimed_messages_report_their_whole_length_and_are_received_in_any_order() {
     }
 }
 
+#[test]
+fn receives_from_one_and_from_any_source_match_in_the_order_posted() {
+    for setup in setups("1g") {
+        let mut world = World::new(setup, 2);
+        world.add(0, 1);
+        let receives =
+            [Some(1), None, Some(1), Some(1), None].map(|from| world.receive(from, None, 8).0);
+        for (tag, token) in (0..).zip(receives) {
+            world.send(1, 0, tag, Vec::new(), Standard);
+            world.expect(token, 1, tag, &[]);
+        }
+    }
+}
+
 const DEPTH: i32 = 16_384;
 
 #[test]
