@@ -52,7 +52,8 @@ test-ompi5: plugin plugin-ompi5
 
 lint-c: open-mpi
 	tools/need clang-format clang-tidy
-	clang-format --dry-run --Werror ompi/c/*.[ch] tests/ompi/*.[ch] ompi/kit/*.c
+	clang-format --dry-run --Werror ompi/c/*.[ch] tests/ompi/*.[ch] ompi/kit/*.c benches/compare/*.c
+
 	headers=$$(ompi/headers installed) && \
 	    clang-tidy --quiet ompi/c/*.c tests/ompi/*.c ompi/kit/*.c -- $(OMPI_CFLAGS) -D_GNU_SOURCE $$headers
 	headers=$$(ompi/headers debian13) && \

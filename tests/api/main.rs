@@ -3,6 +3,7 @@
 mod cids;
 mod heap;
 mod providers;
+mod scale;
 mod scopes;
 
 use std::sync::mpsc::{self, RecvTimeoutError};

@@ -1,0 +1,103 @@
+"""Times workloads.c under Open MPI's own PMLs and under tagweave, in turns, and prints the ratios."""
+
+import argparse
+import os
+import subprocess
+from collections import defaultdict
+from pathlib import Path
+from statistics import geometric_mean, median
+
+PROGRAM = "target/bench/workloads"
+TAGWEAVE = "--mca pml tagweave --mca pml_tagweave_pml"
+UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_NET_DEVICES=lo -x"
+PATHS = {
+    "shm": {
+        "ob1": "--mca pml ob1 --mca btl self,vader",
+        "ucx": f"{UCX} UCX_TLS=sm,self",
+        "tagweave": f"{TAGWEAVE} shm",
+    },
+    "tcp": {
+        "ob1": "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo",
+        "ucx": f"{UCX} UCX_TLS=tcp,self",
+        "tagweave": f"{TAGWEAVE} tcp",
+    },
+}
+SIZES = [4**power for power in range(14)]
+CURVES = [f"{name}:{size}" for name in ("latency", "stream") for size in SIZES]
+MIXED = """
+    latency:8 latency:100 latency:5000 latency:70001 latency:1500000 unaligned:3001 unaligned:300001
+    cold:2000 cold:200000 synchronous:8 synchronous:20000 probed:8 probed:20000 strided:800
+    strided:800000 stream:8 stream:500 stream:50000 persistent:8 halo:1000 halo:100000
+    overlap:100000 overlap:4000000 reversed:1000 wildcards:1000 allreduce:8
+""".split()
+
+Times = dict[str, dict[str, float]]
+
+
+def run(options: str, ranks: int, workloads: list[str]) -> dict[str, float]:
+    """The microseconds that each workload took."""
+    stock = subprocess.check_output(["ompi_info", "--path", "pkglibdir", "--parsable"], text=True)
+    environment = os.environ | {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_mca_base_component_path": f"{Path('target/ompi').resolve()}:{stock.strip().split(':')[2]}",
+    }
+    command = ["mpirun", "--timeout", "120", "--oversubscribe", "-n", str(ranks), *options.split()]
+    output = subprocess.check_output([*command, PROGRAM, *workloads], env=environment, text=True)
+    rows = (line.split() for line in output.splitlines())
+    return {row[0]: float(row[1]) for row in rows if row[2:] == ["us"]}
+
+
+def measure(path: str, ranks: int, workloads: list[str], rounds: int) -> Times:
+    """The median over the rounds, by workload and contender."""
+    samples: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        for name, options in PATHS[path].items():
+            for workload, time in run(options, ranks, workloads).items():
+                samples[workload, name].append(time)
+    return {load: {name: median(samples[load, name]) for name in PATHS[path]} for load in workloads}
+
+
+def print_table(path: str, times: Times) -> None:
+    peers = [name for name in PATHS[path] if name != "tagweave"]
+    print(f"{path + ', us each':22}" + "".join(f"{name:>11}" for name in PATHS[path]) + "  over the best")
+    for workload, row in times.items():
+        ratio = min(row[name] for name in peers) / row["tagweave"]
+        print(f"{workload:22}" + "".join(f"{time:11.3f}" for time in row.values()) + f"{ratio:15.2f}")
+    for name in peers:
+        mean = geometric_mean(row[name] / row["tagweave"] for row in times.values())
+        print(f"geometric mean over {name}: {mean:.2f}")
+
+
+def plot(path: str, times: Times, file: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
+    for name in PATHS[path]:
+        label = name if name == "tagweave" else f"Open MPI's {name}"
+        left.loglog(SIZES, [times[f"latency:{size}"][name] for size in SIZES], ".-", label=label)
+        right.semilogx(SIZES, [size / times[f"stream:{size}"][name] / 1e3 for size in SIZES], ".-")
+    left.set(title=f"Latency on {path}", xlabel="bytes", ylabel="microseconds, one way")
+    right.set(title=f"Bandwidth on {path}", xlabel="bytes", ylabel="GB/s")
+    left.legend()
+    figure.savefig(file, metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path", choices=PATHS)
+    parser.add_argument("workloads", nargs="*", default=MIXED, metavar="NAME:ARGUMENT")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="time every size, and draw it")
+    arguments = parser.parse_intermixed_args()
+    workloads = CURVES if arguments.plot else arguments.workloads
+    times = measure(arguments.path, arguments.ranks, workloads, arguments.rounds)
+    print_table(arguments.path, times)
+    if arguments.plot:
+        plot(arguments.path, times, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+# `make test` needs only Debian's packages and crates. `make test-conda` needs micromamba.
+
+SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*sh$$' .ci tools ompi tests)
+PYTHON_FOLDERS := tests/ompi benches/compare
+
+.PHONY: test test-conda test-crates lint lint-python
+
+test: lint test-crates test-ucx test-ofi test-ompi test-launchers-short test-rdma-short
+
+test-conda: lint-python test-ucx-conda test-ofi-conda test-ompi5
+
+lint: lint-c
+	tools/need shellcheck
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --no-deps --lib
+	shellcheck $(SHELL_SCRIPTS)
+
+lint-python:
+	tools=$$(tools/conda-env python-tools ruff mypy matplotlib-base)/bin && \
+	    $$tools/ruff check $(PYTHON_FOLDERS) && $$tools/ruff format --check $(PYTHON_FOLDERS) && \
+	    $$tools/mypy --strict --cache-dir target/mypy $(PYTHON_FOLDERS)
+
+test-crates:
+	tools/need libpmix2 libucx0 libfabric1 openmpi-bin libopenmpi-dev iproute2
+	cargo test --workspace
