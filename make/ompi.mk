@@ -21,7 +21,7 @@ headers=$$(ompi/headers $3) && $(CC) $(OMPI_CFLAGS) $$headers -flto -fPIC -fvisi
 mv $1/component.new $1/mca_pml_tagweave.so
 endef
 
-.PHONY: ompi-archive open-mpi plugin plugin-ompi5 install-plugin test-ompi test-ompi5 test-apps lint-c
+.PHONY: ompi-archive open-mpi plugin plugin-ompi5 install-plugin kit test-ompi test-ompi5 test-apps lint-c
 
 ompi-archive:
 	cargo build --profile $(OMPI_PROFILE) --package tagweave-ompi
@@ -40,6 +40,10 @@ install-plugin: plugin
 	install -D --target-directory "$$COMPONENT_FOLDER" target/ompi/mca_pml_tagweave.so
 	@echo "installed; run programs with: mpirun --mca pml tagweave PROGRAM"
 
+kit: plugin
+	mkdir -p target/kit
+	"$$MPICC" -O2 -Wall -Wextra ompi/kit/pairs.c -o target/kit/pairs
+
 # ONLY is a pattern for the names of the tests to run.
 test-ompi: plugin
 	tools/need python3 iproute2 libucx0 libfabric1
@@ -52,9 +56,22 @@ test-ompi5: plugin plugin-ompi5
 
 lint-c: open-mpi
 	tools/need clang-format clang-tidy
-	clang-format --dry-run --Werror ompi/c/*.[ch] tests/ompi/*.[ch] ompi/kit/*.c benches/compare/*.c
-
+	clang-format --dry-run --Werror ompi/c/*.[ch] tests/ompi/*.[ch] tests/ompi/gpu/* ompi/kit/*.c \
+	    benches/compare/*.c
 	headers=$$(ompi/headers installed) && \
 	    clang-tidy --quiet ompi/c/*.c tests/ompi/*.c ompi/kit/*.c -- $(OMPI_CFLAGS) -D_GNU_SOURCE $$headers
 	headers=$$(ompi/headers debian13) && \
-	    clang-tidy --quiet ompi/c/*.c tests/ompi/sessions.c tests/ompi/deaths.c -- $(OMPI_CFLAGS) $$headers
+	    clang-tidy --quiet ompi/c/*.c tests/ompi/sessions.c tests/ompi/deaths.c tests/ompi/gpu/*.c \
+	    -- $(OMPI_CFLAGS) $$headers
+
+test-apps: plugin target/mpi4py
+	tools/need python3 iproute2 libucx0 libfabric1 python3-mpi4py python3-numpy hpcc lammps \
+	    lammps-examples netpipe-openmpi scalapack-mpi-test
+	python3 -B tests/ompi/apps.py target/ompi target/mpi4py $${ONLY:+"$$ONLY"}
+
+# mpi4py's tests are only in its source.
+target/mpi4py:
+	rm -rf $@.new && mkdir -p $@.new
+	cd $@.new && . /etc/os-release && ../../tools/debian-get "$$VERSION_CODENAME" source --download-only mpi4py
+	tar --extract --file $@.new/mpi4py_*.orig.tar.*z --directory $@.new --strip-components 1
+	mv $@.new $@

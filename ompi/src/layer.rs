@@ -94,7 +94,7 @@ extern "C" fn tagweave_close() {
 impl Layer {
     fn open(job: &Job, log: Log) -> Result<Self> {
         let registry = Registry::default();
-        let parameters = &settings::read(&registry, job.verbose)?;
+        let parameters = &settings::read(&registry, job)?;
         let context = Context {
             me: job.me,
             job_size: job.size,

@@ -2,12 +2,12 @@
 
 use std::ffi::{CStr, CString};
 
-use tagweave_common::parameters::Origin;
+use tagweave_common::parameters::{KEEP_GOING, Origin, Spec};
 use tagweave_common::{Parameters, Result};
 use tagweave_pml::Registry;
 use tagweave_pml::parameters::{CID_EXCHANGE, MAX_CID, MTL, TIMING, VERBOSE};
 
-use crate::bridge::{bridge_declare_parameter, bridge_parameter, free};
+use crate::bridge::{Job, bridge_declare_parameter, bridge_parameter, free};
 
 const PREFIX: &str = "pml_tagweave_";
 
@@ -24,8 +24,7 @@ const INHERITED: [[(&str, &str); 2]; 2] = [
 /// Lists the parameters for `ompi_info`, and lets Open MPI's files and options set them.
 #[unsafe(no_mangle)]
 extern "C" fn tagweave_declare_parameters() {
-    for setting in defaults(&Registry::default()).iter() {
-        let spec = setting.spec;
+    for spec in settable(&Registry::default()) {
         let help = format!("{} ({})", spec.help, spec.kind);
         let [name, preset, help] = [spec.name, spec.default, &help].map(c_text);
         // SAFETY: the strings outlive the call, which copies them.
@@ -34,11 +33,11 @@ extern "C" fn tagweave_declare_parameters() {
 }
 
 /// The parameters as Open MPI's sources have set them.
-pub(crate) fn read(registry: &Registry, verbose: bool) -> Result<Parameters> {
-    let mut parameters = defaults(registry);
-    let names: Vec<&str> = parameters.iter().map(|setting| setting.spec.name).collect();
-    if verbose {
-        parameters.set(VERBOSE.spec.name, "1", Origin::Code)?;
+pub(crate) fn read(registry: &Registry, job: &Job) -> Result<Parameters> {
+    let mut parameters = Parameters::new(settable(registry).chain([&KEEP_GOING.spec]));
+    let names: Vec<&str> = settable(registry).map(|spec| spec.name).collect();
+    for (flag, value) in [(&VERBOSE, job.verbose), (&KEEP_GOING, job.fault_tolerant)] {
+        parameters.set(flag.spec.name, &value.to_string(), Origin::Code)?;
     }
     let own = |name: &str| format!("{PREFIX}{name}");
     let inherited = INHERITED
@@ -64,9 +63,9 @@ pub(crate) fn read(registry: &Registry, verbose: bool) -> Result<Parameters> {
 }
 
 /// All parameters but those that steer what Open MPI does for itself.
-fn defaults(registry: &Registry) -> Parameters {
-    let idle = [CID_EXCHANGE.spec.name, MAX_CID.spec.name, MTL.spec.name, TIMING.spec.name];
-    Parameters::new(registry.specs().into_iter().filter(|spec| !idle.contains(&spec.name)))
+fn settable(registry: &Registry) -> impl Iterator<Item = &'static Spec> {
+    let idle = [&CID_EXCHANGE.spec, &KEEP_GOING.spec, &MAX_CID.spec, &MTL.spec, &TIMING.spec];
+    registry.specs().into_iter().filter(move |spec| idle.iter().all(|idle| idle.name != spec.name))
 }
 
 fn variable(name: &str) -> Option<String> {

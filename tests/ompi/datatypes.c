@@ -1,5 +1,8 @@
 /* Derived datatypes, checked against what MPI_Pack and MPI_Unpack make of the same memory. */
 #include "cases.h"
+#include "gpu/memory.h"
+
+#include <sys/mman.h>
 
 enum { KINDS = 7 };
 
@@ -126,4 +129,27 @@ CASE(core, a_persistent_request_packs_afresh_at_each_start) {
         free(in), free(out);
     }
     MPI_Type_free(&type);
+}
+
+CASE(gpu, device_memory_is_never_touched_as_host_memory) {
+    unsigned char *out = mmap((void *)GPU_START, 2 * GPU_SPAN, PROT_NONE,
+                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
+    CHECK(out != MAP_FAILED && mprotect(backing_of(out), GPU_SPAN, PROT_READ | PROT_WRITE) == 0);
+    unsigned char *in = out + GPU_SPAN / 2;
+    MPI_Datatype types[] = {MPI_DOUBLE, make_type(0), make_type(5)};
+    for (int i = 0; i < 2 * COUNT(types); i++) {
+        MPI_Datatype type = types[i / 2];
+        MPI_Request request;
+        int count = i % 2 ? 40000 : 3;
+        size_t span = span_of(type, count);
+        unsigned char *patterns[] = {pattern(span, rank), pattern(span, -1)};
+        memcpy(backing_of(out), patterns[0], span);
+        memcpy(backing_of(in), patterns[1], span);
+        MPI_Isend(out, count, type, right, i, WORLD, &request);
+        MPI_Recv(in, count, type, left, i, WORLD, MPI_STATUS_IGNORE);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        CHECK(holds(backing_of(in), span, type, count, left));
+        free(patterns[0]), free(patterns[1]);
+    }
+    MPI_Type_free(&types[1]), MPI_Type_free(&types[2]);
 }

@@ -63,9 +63,9 @@ class OpenMpi:
         self.is_5 = "Open MPI v5" in subprocess.check_output([info, "--version"], text=True)
         # The component lies where `make install-plugin` puts it, in a home of its own.
         self.home = tempfile.TemporaryDirectory()
-        folder = Path(self.home.name, ".openmpi/components")
-        folder.mkdir(parents=True)
-        shutil.copy(component / "mca_pml_tagweave.so", folder)
+        self.components = Path(self.home.name, ".openmpi/components")
+        self.components.mkdir(parents=True)
+        shutil.copy(component / "mca_pml_tagweave.so", self.components)
 
     def environment(self, settings: Settings) -> dict[str, str]:
         everything = {"pml": "tagweave", "pml_tagweave_pml_base_counters": "1", **settings}
@@ -79,8 +79,8 @@ class OpenMpi:
             **{f"OMPI_MCA_{name}": value for name, value in everything.items() if value},
         }
 
-    def compile(self, sources: Iterable[Path], program: Path) -> None:
-        options = ["-O1", "-g", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-pthread"]
+    def compile(self, sources: Iterable[Path], program: Path, *more: str) -> None:
+        options = ["-O1", "-g", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-pthread", *more]
         options.append(f"-Wl,-rpath,{self.tools}/../lib")
         command = [str(self.mpicc), *options, *map(str, sources), "-o", str(program)]
         subprocess.run(command, env=self.environment({}), check=True)

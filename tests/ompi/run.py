@@ -29,6 +29,7 @@ class Suite:
             death = DEATHS[number % len(DEATHS)]
             yield f"{provider} {death}", partial(self.aborts, provider, death)
             if self.mpi.is_5:
+                yield f"{provider} gpu", partial(self.copies_device_memory, provider)
                 yield f"{provider} recovery", partial(self.recovers, provider)
             else:
                 callbacks = partial(self.passes, provider, "windows", 3, {"osc": "pt2pt"})
@@ -66,6 +67,15 @@ class Suite:
         options += ["--mca", "async_mpi_finalize", "1"]
         result = self.launch("recovery", 3, PROVIDERS[provider], *options)
         result.says("rank 0 passed").says("rank 2 passed").carried_by(provider, 2)
+
+    def copies_device_memory(self, provider: str) -> None:
+        headers = subprocess.check_output([HERE / "../../ompi/headers", "debian13"], text=True)
+        gpu = self.mpi.components / "mca_accelerator_simulated.so"
+        self.mpi.compile([HERE / "gpu/accelerator.c"], gpu, "-shared", "-fPIC", *headers.split())
+        try:
+            self.passes(provider, "gpu", 2, {"btl": "self"})
+        finally:
+            gpu.unlink()
 
     def brief(self, settings: Settings, *options: str) -> Result:
         return self.launch("persistent_requests_start_again_and_again", 2, settings, *options)
