@@ -98,15 +98,16 @@ void tagweave_revoke(uint32_t comm, bool collectives_only);
 void tagweave_note_failure(struct peer peer);
 void tagweave_abort_for(struct peer lost);
 
-void tagweave_send(const struct transfer *transfer, struct outcome *outcome);
+/* A send answers whether it has succeeded, and has an outcome only if not. */
+bool tagweave_send(const struct transfer *transfer, struct outcome *outcome);
 void tagweave_receive(const struct transfer *transfer, void *claimed, struct outcome *outcome);
-/* These leave a pending operation's id in `operation`. Its end goes to bridge_complete(), as
- * soon as it has a request. */
-void tagweave_start_send(const struct transfer *transfer, uint32_t *operation,
+/* These leave a pending operation's id in `operation`. Its end goes to bridge_succeed() or
+ * bridge_fail(), as soon as it has a request. */
+bool tagweave_start_send(const struct transfer *transfer, uint32_t *operation,
                          struct outcome *outcome);
 void tagweave_adopt_send(uint32_t operation, struct request *request);
 void tagweave_start_receive(const struct transfer *transfer, void *claimed, struct request *request,
-                            uint32_t *operation, struct outcome *outcome);
+                            uint32_t *operation);
 void tagweave_cancel(uint32_t operation, struct request *request);
 /* With `claimed`, the probe is a matched one. It is pending if it found nothing. */
 void tagweave_probe(const struct address *address, bool blocking, void **claimed,
@@ -130,7 +131,8 @@ _Noreturn void bridge_abort(void);
 /* Gives the other components a turn. Says whether one of them must be polled without a pause. */
 bool bridge_progress_others(void);
 
-void bridge_complete(struct request *request, const struct outcome *outcome);
+void bridge_succeed(struct request *request, int source, int tag, size_t len);
+void bridge_fail(struct request *request, const struct outcome *outcome);
 void *bridge_buffer_take(size_t len);
 void bridge_buffer_return(void *buffer);
 /* Goes to `offset`, or to the start of the value that a packing convertor cannot split there. */

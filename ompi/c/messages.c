@@ -145,8 +145,8 @@ static inline int block(struct call call, void *claimed, ompi_status_public_t *s
     describe(&transfer, call, &cursor, &convertor);
     if (call.mode == MODE_RECEIVE) {
         tagweave_receive(&transfer, claimed, &outcome);
-    } else {
-        tagweave_send(&transfer, &outcome);
+    } else if (tagweave_send(&transfer, &outcome)) {
+        outcome.verdict = VERDICT_DONE;
     }
     if (OPAL_UNLIKELY(transfer.cursor)) cursor_close(&cursor);
     if (status != MPI_STATUS_IGNORE) set_status(status, &outcome);
@@ -193,8 +193,7 @@ static int pml_isend(const void *buffer, size_t count, ompi_datatype_t *type, in
     struct outcome outcome;
     uint32_t operation;
     describe(&transfer, call, NULL, NULL);
-    tagweave_start_send(&transfer, &operation, &outcome);
-    if (OPAL_LIKELY(outcome.verdict == VERDICT_DONE)) {
+    if (OPAL_LIKELY(tagweave_start_send(&transfer, &operation, &outcome))) {
         *handle = &ompi_request_empty;
         return OMPI_SUCCESS;
     }

@@ -26,20 +26,25 @@ static bool may_be_withdrawn(const request_t *request) {
            request->base.req_ompi.req_complete_cb == NULL;
 }
 
-void bridge_complete(request_t *request, const struct outcome *outcome) {
+static inline void complete(request_t *request, const struct outcome *outcome, int error) {
     ompi_request_t *header = &request->base.req_ompi;
-    int error = MPI_SUCCESS;
-    if (OPAL_UNLIKELY(outcome->verdict != VERDICT_DONE)) {
-        error = error_class(outcome->verdict, request->transfer.address.comm);
-        some_request_has_failed |= error != MPI_SUCCESS;
-        request->lost = outcome->lost;
-        request->has_lost = outcome->verdict == VERDICT_LOST;
-        if (request->has_lost && !may_be_withdrawn(request)) tagweave_abort_for(request->lost);
-    }
     set_status(&header->req_status, outcome);
     header->req_status.MPI_ERROR = error;
     ompi_request_complete(header, true);
     release(request);
+}
+
+void bridge_succeed(request_t *request, int source, int tag, size_t len) {
+    complete(request, &(struct outcome){.source = source, .tag = tag, .len = len}, MPI_SUCCESS);
+}
+
+void bridge_fail(request_t *request, const struct outcome *outcome) {
+    int error = error_class(outcome->verdict, request->transfer.address.comm);
+    some_request_has_failed |= error != MPI_SUCCESS;
+    request->lost = outcome->lost;
+    request->has_lost = outcome->verdict == VERDICT_LOST;
+    if (request->has_lost && !may_be_withdrawn(request)) tagweave_abort_for(request->lost);
+    complete(request, outcome, error);
 }
 
 int request_free(ompi_request_t **handle) {
@@ -50,9 +55,9 @@ int request_free(ompi_request_t **handle) {
     return OMPI_SUCCESS;
 }
 
-static int request_cancel(ompi_request_t *header, int complete) {
+static int request_cancel(ompi_request_t *header, int flag) {
     request_t *request = (request_t *)header;
-    (void)complete;
+    (void)flag;
 #if HAS_FAULT_TOLERANCE
     /* Fault tolerance sets the error and then cancels. The layer ends such an operation itself,
      * after it has matched what did arrive. */
@@ -120,26 +125,28 @@ static inline void activate(request_t *request) {
     header->req_state = OMPI_REQUEST_ACTIVE;
 }
 
-/* Ties a request to a send that has been started. */
+/* Ties a request to a send that has been started, and has not succeeded yet. */
 void request_adopt(request_t *request, const struct outcome *outcome) {
     activate(request);
     if (outcome->verdict == VERDICT_PENDING) {
         tagweave_adopt_send(request->operation, request);
     } else {
-        bridge_complete(request, outcome);
+        bridge_fail(request, outcome);
     }
 }
 
 void request_start(request_t *request, void *claimed) {
     struct outcome outcome;
-    if (request->transfer.mode != MODE_RECEIVE) {
-        tagweave_start_send(&request->transfer, &request->operation, &outcome);
+    const struct transfer *transfer = &request->transfer;
+    if (transfer->mode == MODE_RECEIVE) {
+        activate(request);
+        tagweave_start_receive(transfer, claimed, request, &request->operation);
+    } else if (tagweave_start_send(transfer, &request->operation, &outcome)) {
+        activate(request);
+        bridge_succeed(request, MPI_ANY_SOURCE, MPI_ANY_TAG, 0);
+    } else {
         request_adopt(request, &outcome);
-        return;
     }
-    activate(request);
-    tagweave_start_receive(&request->transfer, claimed, request, &request->operation, &outcome);
-    if (outcome.verdict != VERDICT_PENDING) bridge_complete(request, &outcome);
 }
 
 int request_start_all(size_t count, ompi_request_t **requests) {

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_void};
 
-use tagweave_common::PeerId;
+use tagweave_common::{PeerId, Rank, Tag};
 
 /// `MPI_ANY_SOURCE` and `MPI_ANY_TAG`.
 pub(crate) const ANY: i32 = -1;
@@ -43,7 +43,6 @@ pub(crate) struct Communicator {
     pub(crate) has_global_index: bool,
 }
 
-#[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Address {
     pub(crate) comm: u32,
@@ -95,6 +94,11 @@ pub(crate) struct Outcome {
 }
 
 impl Outcome {
+    #[inline(always)]
+    pub(crate) fn succeed(&mut self, source: Rank, tag: Tag, len: usize) {
+        (self.verdict, self.source, self.tag, self.len) = (Verdict::Done, source.0 as i32, tag.0, len);
+    }
+
     /// An outcome that has no message to describe.
     #[inline]
     pub(crate) fn bare(verdict: Verdict) -> Self {
@@ -120,7 +124,8 @@ unsafe extern "C" {
     pub(crate) safe fn bridge_abort() -> !;
     pub(crate) safe fn bridge_progress_others() -> bool;
 
-    pub(crate) fn bridge_complete(request: Opaque, outcome: &Outcome);
+    pub(crate) fn bridge_succeed(request: Opaque, source: i32, tag: i32, len: usize);
+    pub(crate) fn bridge_fail(request: Opaque, outcome: &Outcome);
     pub(crate) safe fn bridge_buffer_take(len: usize) -> *mut u8;
     pub(crate) fn bridge_buffer_return(buffer: *mut u8);
     pub(crate) fn bridge_seek(convertor: Opaque, offset: usize) -> usize;

@@ -87,7 +87,7 @@ impl Layer {
 
     /// The CID that carries messages with this address.
     #[inline(always)]
-    pub(crate) fn cid(&self, address: Address) -> LocalCid {
+    pub(crate) fn cid(&self, address: &Address) -> LocalCid {
         if !self.fault_tolerant {
             return LocalCid(address.comm);
         }
@@ -100,7 +100,7 @@ impl Layer {
     }
 
     #[inline(always)]
-    pub(crate) fn incoming(&self, address: Address) -> Incoming {
+    pub(crate) fn incoming(&self, address: &Address) -> Incoming {
         Incoming {
             cid: self.cid(address),
             from: (address.rank != ANY).then_some(Rank(address.rank as u32)),
@@ -110,7 +110,7 @@ impl Layer {
 
     /// Whether fault tolerance forbids a blocking call to go on waiting for any source.
     #[inline]
-    pub(crate) fn forbids_waiting(&self, address: Address) -> bool {
+    pub(crate) fn forbids_waiting(&self, address: &Address) -> bool {
         self.fault_tolerant
             && address.rank == ANY
             && !RECOVERY_TAGS.contains(&address.tag)

@@ -1,8 +1,8 @@
-//! Turns the layer's results into verdicts, and decides what the loss of a peer leads to.
+//! Turns the layer's errors into verdicts, and decides what the loss of a peer leads to.
 
 use std::time::Duration;
 
-use tagweave_common::{Error, Loss, PeerId, Result, Status};
+use tagweave_common::{Error, Loss, PeerId};
 use tagweave_pml::News;
 
 use crate::bridge::{Outcome, Verdict, bridge_abort, bridge_report_failure};
@@ -31,15 +31,6 @@ extern "C" fn tagweave_abort_for(lost: PeerId) {
 }
 
 impl Layer {
-    /// The caller must not hold the lock.
-    #[inline(always)]
-    pub(crate) fn judge(&self, result: Result<Status>) -> Outcome {
-        match result {
-            Ok(status) => Outcome::of_message(Verdict::Done, status),
-            Err(why) => self.judge_error(why),
-        }
-    }
-
     /// For an operation that the program cannot withdraw any more.
     #[inline(always)]
     pub(crate) fn insist(&self, outcome: &Outcome) {
@@ -48,13 +39,16 @@ impl Layer {
         }
     }
 
+    /// The caller must not hold the lock.
     #[cold]
-    fn judge_error(&self, why: Error) -> Outcome {
+    pub(crate) fn judge_error(&self, why: Error) -> Outcome {
         match why {
-            Error::Truncated { sender, tag, capacity, .. } => Outcome::of_message(
-                Verdict::Truncated,
-                Status { source: sender, tag, len: capacity },
-            ),
+            Error::Truncated { sender, tag, capacity: len, .. } => Outcome {
+                source: sender.0 as i32,
+                tag: tag.0,
+                len,
+                ..Outcome::bare(Verdict::Truncated)
+            },
             Error::Cancelled => Outcome::bare(Verdict::Cancelled),
             Error::Revoked => Outcome::bare(Verdict::Revoked),
             Error::PeerLost { rank, peer, .. } => {
@@ -79,10 +73,5 @@ impl Outcome {
     /// Ends a wait for any source under fault tolerance.
     pub(crate) fn some_member_lost() -> Self {
         Self::bare(Verdict::Lost)
-    }
-
-    #[inline(always)]
-    fn of_message(verdict: Verdict, Status { source, tag, len }: Status) -> Self {
-        Self { source: source.0 as i32, tag: tag.0, len, ..Self::bare(verdict) }
     }
 }

@@ -14,10 +14,10 @@ extern "C" fn tagweave_probe(
     outcome: &mut Outcome,
 ) {
     let layer = layer();
-    let incoming = layer.incoming(*address);
+    let incoming = layer.incoming(address);
     // `Some(None)` gives up without a message.
     let mut attempt = |core: &mut Core| match look(core, incoming, claimed.as_deref_mut()) {
-        None => layer.forbids_waiting(*address).then_some(None),
+        None => layer.forbids_waiting(address).then_some(None),
         found => Some(found),
     };
     let first = attempt(&mut layer.pml.lock());
@@ -32,8 +32,9 @@ extern "C" fn tagweave_probe(
     match answer {
         None => *outcome = Outcome::bare(Verdict::Pending),
         Some(None) => *outcome = Outcome::some_member_lost(),
-        Some(Some(result)) => {
-            *outcome = layer.judge(result);
+        Some(Some(Ok(Status { source, tag, len }))) => outcome.succeed(source, tag, len),
+        Some(Some(Err(why))) => {
+            *outcome = layer.judge_error(why);
             layer.insist(outcome);
         }
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
+use tagweave_common::Status;
 use tagweave_pml::{Core, Guard, Waiter};
 
 use crate::bridge::{Opaque, bridge_progress_others};
@@ -93,10 +94,19 @@ impl Layer {
 
     #[inline(never)]
     fn deliver<'a>(&'a self, mut core: Guard<'a, Core>) {
-        while let Some((cookie, result)) = core.next_finished() {
-            let more = core.has_finished();
-            drop(core);
-            self.finish(Waiting::from_cookie(cookie), result);
+        while let Some((cookie, id)) = core.next_finished() {
+            let (waiting, more) = (Waiting::from_cookie(cookie), core.has_finished());
+            match core.take(id) {
+                Some(Ok(Status { source, tag, len })) => {
+                    drop(core);
+                    waiting.succeed(source, tag, len);
+                }
+                Some(Err(why)) => {
+                    drop(core);
+                    self.fail(waiting, why);
+                }
+                None => unreachable!("a finished operation has an outcome"),
+            }
             if !more {
                 return;
             }

@@ -1,4 +1,7 @@
 //! Sends and receives. A blocking one, and a send that is over at once, has no request.
+//!
+//! Results are taken apart where they arise and never moved whole. A wide load of what was stored
+//! field by field waits for all earlier stores, and after a send those include a remote cache line.
 
 use std::{ptr, slice};
 
@@ -7,7 +10,7 @@ use tagweave_pml::{Claimed, Core, OpId, Outgoing, Started};
 
 use crate::bridge::{
     Mode, Opaque, Outcome, Transfer, Verdict, bridge_buffer_return, bridge_buffer_take,
-    bridge_complete,
+    bridge_fail, bridge_succeed,
 };
 use crate::layer::{Layer, layer};
 
@@ -19,19 +22,17 @@ pub(crate) enum Waiting {
     Copy(*mut u8),
 }
 
+/// Returns whether it succeeded. Only if not is there an outcome.
 #[unsafe(no_mangle)]
-extern "C" fn tagweave_send(transfer: &Transfer, outcome: &mut Outcome) {
-    let layer = layer();
-    if transfer.mode == Mode::Buffered {
-        return *outcome = layer.send_buffered(transfer);
+extern "C" fn tagweave_send(transfer: &Transfer, outcome: &mut Outcome) -> bool {
+    let (layer, mut operation) = (layer(), 0);
+    layer.begin_send(transfer, true, &mut operation, outcome) || {
+        if outcome.verdict == Verdict::Pending {
+            layer.await_outcome(OpId(operation), |_| (), outcome);
+        }
+        layer.insist(outcome);
+        outcome.verdict == Verdict::Done
     }
-    let started = layer.pml.lock().send(layer.outgoing(transfer, true));
-    *outcome = layer.judge(match started {
-        Ok(Started::Done(status)) => Ok(status),
-        Ok(Started::Pending(id)) => layer.wait(|core| core.take(id)),
-        Err(why) => Err(why),
-    });
-    layer.insist(outcome);
 }
 
 #[unsafe(no_mangle)]
@@ -41,35 +42,37 @@ extern "C" fn tagweave_receive(
     outcome: &mut Outcome,
 ) {
     let layer = layer();
-    let started = layer.begin_receive(&mut layer.pml.lock(), transfer, claimed);
-    let result = match started {
-        Ok(Started::Done(status)) => Ok(status),
-        Ok(Started::Pending(id)) => layer.wait(|core| {
-            if layer.forbids_waiting(transfer.address) {
-                core.cancel(id);
-            }
-            core.take(id)
-        }),
-        Err(why) => Err(why),
-    };
-    *outcome = match result {
-        Err(Error::Cancelled) => return *outcome = Outcome::some_member_lost(),
-        result => layer.judge(result),
-    };
+    let mut core = layer.pml.lock();
+    match layer.begin_receive(&mut core, transfer, claimed) {
+        Ok(Started::Done(Status { source, tag, len })) => return outcome.succeed(source, tag, len),
+        Ok(Started::Pending(id)) => {
+            drop(core);
+            let withdraw = |core: &mut Core| {
+                if layer.forbids_waiting(&transfer.address) {
+                    core.cancel(id);
+                }
+            };
+            layer.await_outcome(id, withdraw, outcome);
+        }
+        Err(why) => {
+            drop(core);
+            *outcome = layer.judge_error(why);
+        }
+    }
     layer.insist(outcome);
+    if outcome.verdict == Verdict::Cancelled {
+        *outcome = Outcome::some_member_lost();
+    }
 }
 
+/// Returns whether it has succeeded already. Only if not is there an outcome.
 #[unsafe(no_mangle)]
-extern "C" fn tagweave_start_send(transfer: &Transfer, operation: &mut u32, outcome: &mut Outcome) {
-    let layer = layer();
-    if transfer.mode == Mode::Buffered {
-        return *outcome = layer.send_buffered(transfer);
-    }
-    let started = layer.pml.lock().send(layer.outgoing(transfer, false));
-    if let Ok(Started::Pending(id)) = started {
-        *operation = id.0;
-    }
-    *outcome = layer.judge_start(started);
+extern "C" fn tagweave_start_send(
+    transfer: &Transfer,
+    operation: &mut u32,
+    outcome: &mut Outcome,
+) -> bool {
+    layer().begin_send(transfer, false, operation, outcome)
 }
 
 #[unsafe(no_mangle)]
@@ -84,19 +87,25 @@ unsafe extern "C" fn tagweave_start_receive(
     claimed: Option<Box<Claimed>>,
     request: Opaque,
     operation: *mut u32,
-    outcome: &mut Outcome,
 ) {
-    let layer = layer();
+    let (layer, waiting) = (layer(), Waiting::Request(request));
     let mut core = layer.pml.lock();
     // SAFETY: the request, which holds the transfer, cannot complete while the lock is held.
-    let started = layer.begin_receive(&mut core, unsafe { &*transfer }, claimed);
-    if let Ok(Started::Pending(id)) = started {
-        // SAFETY: as above.
-        unsafe { operation.write(id.0) };
-        core.notify(id, Waiting::Request(request).cookie());
+    match layer.begin_receive(&mut core, unsafe { &*transfer }, claimed) {
+        Ok(Started::Pending(id)) => {
+            // SAFETY: as above.
+            unsafe { operation.write(id.0) };
+            core.notify(id, waiting.cookie());
+        }
+        Ok(Started::Done(Status { source, tag, len })) => {
+            drop(core);
+            waiting.succeed(source, tag, len);
+        }
+        Err(why) => {
+            drop(core);
+            layer.fail(waiting, why);
+        }
     }
-    drop(core);
-    *outcome = layer.judge_start(started);
 }
 
 #[unsafe(no_mangle)]
@@ -116,10 +125,51 @@ extern "C" fn tagweave_finish_sends() {
 
 impl Layer {
     #[inline(always)]
+    fn begin_send(
+        &self,
+        transfer: &Transfer,
+        awaited: bool,
+        operation: &mut u32,
+        outcome: &mut Outcome,
+    ) -> bool {
+        if transfer.mode == Mode::Buffered {
+            *outcome = self.send_buffered(transfer);
+            return outcome.verdict == Verdict::Done;
+        }
+        let mut core = self.pml.lock();
+        match core.send(self.outgoing(transfer, awaited)) {
+            Ok(Started::Done(_)) => return true,
+            Ok(Started::Pending(id)) => (*operation, outcome.verdict) = (id.0, Verdict::Pending),
+            Err(why) => {
+                drop(core);
+                *outcome = self.judge_error(why);
+            }
+        }
+        false
+    }
+
+    /// Waits for an operation. `meanwhile` runs at each poll.
+    #[inline(always)]
+    fn await_outcome(&self, id: OpId, meanwhile: impl Fn(&mut Core), outcome: &mut Outcome) {
+        let mut error = None;
+        self.wait(|core| {
+            meanwhile(core);
+            match core.take(id)? {
+                Ok(Status { source, tag, len }) => outcome.succeed(source, tag, len),
+                Err(why) => error = Some(why),
+            }
+            Some(())
+        });
+        if let Some(why) = error {
+            *outcome = self.judge_error(why);
+        }
+    }
+
+    #[inline(always)]
     fn outgoing(&self, transfer: &Transfer, awaited: bool) -> Outgoing {
         let synchronous = transfer.mode == Mode::Synchronous;
         Outgoing {
-            cid: self.cid(transfer.address),
+            cid: self.cid(&transfer.address),
             to: Rank(transfer.address.rank as u32),
             tag: Tag(transfer.address.tag),
             buffer: transfer.send_buffer(),
@@ -137,7 +187,7 @@ impl Layer {
     ) -> Result<Started> {
         match claimed {
             Some(message) => core.receive_claimed(*message, transfer.receive_buffer()),
-            None => core.receive(self.incoming(transfer.address), transfer.receive_buffer()),
+            None => core.receive(self.incoming(&transfer.address), transfer.receive_buffer()),
         }
     }
 
@@ -150,30 +200,34 @@ impl Layer {
         let Some(copy) = attempts.find(|copy| !copy.is_null()) else {
             return Outcome::bare(Verdict::NoBuffer);
         };
-        // SAFETY: the `len` bytes at `copy` are ours until `finish` returns them.
+        // SAFETY: the `len` bytes at `copy` are ours until the send has ended.
         let buffer = unsafe {
             transfer.send_buffer().read(0, slice::from_raw_parts_mut(copy, len));
             SendBuffer::contiguous(copy, len)
         };
         let mut core = self.pml.lock();
-        let result = match core.send(Outgoing { buffer, ..self.outgoing(transfer, true) }) {
-            Ok(Started::Pending(id)) => {
-                core.notify(id, Waiting::Copy(copy).cookie());
-                return Outcome::bare(Verdict::Done);
+        let waiting = Waiting::Copy(copy);
+        match core.send(Outgoing { buffer, ..self.outgoing(transfer, true) }) {
+            Ok(Started::Pending(id)) => core.notify(id, waiting.cookie()),
+            Ok(Started::Done(Status { source, tag, len })) => {
+                drop(core);
+                waiting.succeed(source, tag, len);
             }
-            started => started.map(|_| Status::default()),
-        };
-        drop(core);
-        self.finish(Waiting::Copy(copy), result)
+            Err(why) => {
+                drop(core);
+                return self.fail(waiting, why);
+            }
+        }
+        Outcome::bare(Verdict::Done)
     }
 
-    /// Passes on the end of an operation. Callbacks call back in, so the lock must not be held.
-    #[inline(always)]
-    pub(crate) fn finish(&self, waiting: Waiting, result: Result<Status>) -> Outcome {
-        let outcome = self.judge(result);
+    /// Passes on that an operation has failed. The lock must not be held.
+    #[cold]
+    pub(crate) fn fail(&self, waiting: Waiting, why: Error) -> Outcome {
+        let outcome = self.judge_error(why);
         match waiting {
             // SAFETY: a request lasts until it has been completed.
-            Waiting::Request(request) => unsafe { bridge_complete(request, &outcome) },
+            Waiting::Request(request) => unsafe { bridge_fail(request, &outcome) },
             Waiting::Copy(copy) => {
                 // SAFETY: the send that read the copy has ended.
                 unsafe { bridge_buffer_return(copy) };
@@ -182,18 +236,22 @@ impl Layer {
         }
         outcome
     }
-
-    #[inline(always)]
-    fn judge_start(&self, started: Result<Started>) -> Outcome {
-        match started {
-            Ok(Started::Pending(_)) => Outcome::bare(Verdict::Pending),
-            Ok(Started::Done(status)) => self.judge(Ok(status)),
-            Err(why) => self.judge(Err(why)),
-        }
-    }
 }
 
 impl Waiting {
+    /// Passes on that an operation has succeeded. Callbacks call back in, so the lock must not
+    /// be held.
+    #[inline(always)]
+    pub(crate) fn succeed(self, source: Rank, tag: Tag, len: usize) {
+        // SAFETY: a request lasts until it has been completed, and a copy until it is returned.
+        unsafe {
+            match self {
+                Self::Request(request) => bridge_succeed(request, source.0 as i32, tag.0, len),
+                Self::Copy(copy) => bridge_buffer_return(copy),
+            }
+        }
+    }
+
     #[inline]
     fn cookie(self) -> usize {
         match self {

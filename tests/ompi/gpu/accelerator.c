@@ -1,6 +1,7 @@
 /* An accelerator component for Open MPI 5 that knows the simulated GPU's memory. */
 #include "opal_config.h"
 
+#include "opal/constants.h"
 #include "opal/mca/accelerator/accelerator.h"
 
 #include "memory.h"
