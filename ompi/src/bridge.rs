@@ -96,7 +96,8 @@ pub(crate) struct Outcome {
 impl Outcome {
     #[inline(always)]
     pub(crate) fn succeed(&mut self, source: Rank, tag: Tag, len: usize) {
-        (self.verdict, self.source, self.tag, self.len) = (Verdict::Done, source.0 as i32, tag.0, len);
+        (self.verdict, self.source, self.tag, self.len) =
+            (Verdict::Done, source.0 as i32, tag.0, len);
     }
 
     /// An outcome that has no message to describe.

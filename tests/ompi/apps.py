@@ -14,7 +14,8 @@ STOCK = "ob1"
 MINUTES = 60
 SCALAPACK = {"xdlu": "LU.dat", "xdllt": "LLT.dat", "xdqr": "QR.dat", "xzinv": "INV.dat"}
 # Runs mpi4py's suite, and leaves each rank's verdicts in a file of its own.
-MPI4PY = 'exec /usr/bin/python3 -B "$0/test/runtests.py" -v --no-builddir 2>"rank.$OMPI_COMM_WORLD_RANK"'
+MPI4PY = 'exec /usr/bin/python3 -B "$@" -v --no-builddir 2>"rank.$OMPI_COMM_WORLD_RANK"'
+PASSED = re.compile(r"^\w+ \((\S+)\) \.\.\. ok\n", re.MULTILINE)
 
 
 class Apps:
@@ -42,7 +43,9 @@ class Apps:
         outputs: str = "none",
     ) -> Result:
         """Runs in a new folder. The files that match `outputs` count as output."""
-        settings = {"pml": STOCK} if provider == STOCK else PROVIDERS[provider]
+        settings = (
+            {"pml": STOCK, "btl_tcp_if_include": "lo"} if provider == STOCK else PROVIDERS[provider]
+        )
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             for copy, original in inputs.items():
@@ -53,16 +56,22 @@ class Apps:
         return result if provider == STOCK else result.carried_by(provider, ranks)
 
     def mpi4py_passes(self, provider: str, ranks: int) -> tuple[set[tuple[int, str]], Result]:
-        result = self.run(provider, ranks, ["sh", "-c", MPI4PY, self.mpi4py_source], {}, "rank.*")
+        command = ["sh", "-c", MPI4PY, "-", f"{self.mpi4py_source}/test/runtests.py"]
+        if ranks == 2:
+            # The tests of one-sided calls run only on this component, which refuses threads.
+            command = ["--mca", "osc", "pt2pt,sm", *command, "--thread-level", "serialized"]
+        result = self.run(provider, ranks, command, {}, "rank.*")
         logs = re.split(r"^rank\.\d+:$", result.output, flags=re.MULTILINE)[1:]
-        passed = re.compile(r"^\w+ \((\S+)\) \.\.\. ok$", re.MULTILINE)
-        return {(rank, test) for rank, log in enumerate(logs) for test in passed.findall(log)}, result
+        passed = {(rank, test) for rank, log in enumerate(logs) for test in PASSED.findall(log)}
+        return passed, Result(result.status, PASSED.sub("", result.output))
 
     def mpi4py(self, provider: str, ranks: int) -> None:
         expected, stock = self.stock_verdicts(ranks)
         stock.expect(len(re.findall(r"\nRan \d+ tests", stock.output)) == ranks, "ob1 to finish")
         passed, result = self.mpi4py_passes(provider, ranks)
-        result.expect(expected and passed >= expected, f"passes of {sorted(expected - passed)[:20]}")
+        result.expect(
+            expected and passed >= expected, f"passes of {sorted(expected - passed)[:20]}"
+        )
         print(f"        {len(passed)} passes on all ranks, and {len(expected)} on ob1")
 
     def hpcc(self, provider: str) -> None:
@@ -90,7 +99,9 @@ class Apps:
         folder = next(Path("/usr/lib").glob("*/scalapack/openmpi-tests"))
         for program, data in SCALAPACK.items():
             result = self.run(provider, 4, [folder / program], {data: folder / data}).succeeded()
-            result.says(r"[1-9]\d* tests completed and passed").says(" 0 tests completed and failed")
+            result.says(r"[1-9]\d* tests completed and passed").says(
+                " 0 tests completed and failed"
+            )
             result.expect("FAILED" not in result.output, "no failed check")
 
 
