@@ -94,18 +94,12 @@ impl Layer {
 
     #[inline(never)]
     fn deliver<'a>(&'a self, mut core: Guard<'a, Core>) {
-        while let Some((cookie, id)) = core.next_finished() {
+        while let Some((cookie, result)) = core.next_finished() {
             let (waiting, more) = (Waiting::from_cookie(cookie), core.has_finished());
-            match core.take(id) {
-                Some(Ok(Status { source, tag, len })) => {
-                    drop(core);
-                    waiting.succeed(source, tag, len);
-                }
-                Some(Err(why)) => {
-                    drop(core);
-                    self.fail(waiting, why);
-                }
-                None => unreachable!("a finished operation has an outcome"),
+            drop(core);
+            match result {
+                Ok(Status { source, tag, len }) => waiting.succeed(source, tag, len),
+                Err(why) => _ = self.fail(waiting, why),
             }
             if !more {
                 return;

@@ -97,7 +97,9 @@ impl Core {
             let exchange = if let Control::Runs { key, .. } = message { Some(*key) } else { None };
             self.control.sending.insert(id, (bytes, exchange));
             if answer == Sent::TryAgain {
-                self.enqueue(Queued { send, unresolved: None });
+                // A send that waits for a CID may be waiting for this very exchange.
+                let position = exchange.and_then(|_| self.first_without_cid(peer));
+                self.enqueue(Queued { send, unresolved: None }, position);
             }
         }
     }

@@ -60,16 +60,21 @@ impl Peers {
         Some(&self.contacts.get(peer)?.card.as_ref()?.trace)
     }
 
-    /// Queues a send. Returns whether it is the first in line.
-    pub(super) fn push(&mut self, queued: Queued) -> bool {
+    /// Queues a send, at the end unless a position is given. Returns whether it is the first in line.
+    pub(super) fn push(&mut self, queued: Queued, position: Option<usize>) -> bool {
         let peer = queued.send.peer;
         let contact = self.contacts.get_or_insert_with(peer, Contact::default);
-        contact.queue.push_back(queued);
+        let position = position.unwrap_or(contact.queue.len());
+        contact.queue.insert(position, queued);
         contact.ready = false;
         if !std::mem::replace(&mut contact.in_backlog, true) {
             self.backlog.push(peer);
         }
-        contact.queue.len() == 1
+        position == 0
+    }
+
+    pub(super) fn queue(&self, peer: PeerId) -> impl Iterator<Item = &Queued> {
+        self.contacts.get(peer).into_iter().flat_map(|contact| &contact.queue)
     }
 
     pub(super) fn next_to_send(&self, peer: PeerId) -> Option<Queued> {

@@ -95,21 +95,30 @@ impl Core {
         if unresolved.is_some() && !self.losses.is_lost(send.peer) {
             self.look_up_cid(cid, to, send.peer);
         }
-        self.enqueue(Queued { send, unresolved });
+        self.enqueue(Queued { send, unresolved }, None);
         id
     }
 
     /// Queues a send whose operation has been recorded, and sends it at once if it can.
-    pub(super) fn enqueue(&mut self, queued: Queued) {
+    pub(super) fn enqueue(&mut self, queued: Queued, position: Option<usize>) {
         let peer = queued.send.peer;
         if self.losses.is_lost(peer) {
             return self.complete(OpId(queued.send.token.0), Err(Fault::PeerLost(peer)));
         }
-        if self.peers.push(queued) {
+        if self.peers.push(queued, position) {
             self.want_peer(peer);
             self.read_news();
             self.drain_queue(peer);
         }
+    }
+
+    /// The position of the first send in a peer's queue that still waits for a CID.
+    pub(super) fn first_without_cid(&mut self, peer: PeerId) -> Option<usize> {
+        self.peers.queue(peer).position(|queued| {
+            queued.unresolved.is_some_and(|(id, rank)| {
+                self.comms.with_id(id).is_some_and(|(_, comm)| comm.table.get(rank).is_none())
+            })
+        })
     }
 
     /// Offers every peer's queued sends again.
