@@ -57,6 +57,8 @@ class Apps:
 
     def mpi4py_passes(self, provider: str, ranks: int) -> tuple[set[tuple[int, str]], Result]:
         command = ["sh", "-c", MPI4PY, "-", f"{self.mpi4py_source}/test/runtests.py"]
+        # Open MPI's launcher hangs in these on ob1. The C tests spawn and connect.
+        command += ["--exclude", "test_spawn"]
         if ranks == 2:
             # The tests of one-sided calls run only on this component, which refuses threads.
             command = ["--mca", "osc", "pt2pt,sm", *command, "--thread-level", "serialized"]
