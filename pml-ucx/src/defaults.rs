@@ -6,7 +6,10 @@ use tagweave_common::Device;
 /// without its transport and later versions want it with.
 pub type Setting = (&'static str, String);
 
-const ALWAYS: [(&str, &str); 3] = [
+const ALWAYS: [(&str, &str); 5] = [
+    // Connecting must not wait, and a refusal must not look like a lack of transports.
+    ("TCP_CONN_NB", "y"),
+    ("CONN_NB", "y"),
     // An endpoint that reports failures makes no use of cross-memory attach without this.
     ("CMA_MEMORY_INVALIDATE", "y"),
     ("MEMORY_INVALIDATE", "y"),

@@ -29,13 +29,13 @@ struct Link {
 impl Links {
     /// Connects to the owner of `card`, unless that has been done.
     pub fn connect(&mut self, worker: &Rc<Worker>, card: &Card) -> Result<&Endpoint, Failure> {
-        self.link(worker, card, Endpoint::open).map(|link| &link.endpoint)
+        self.link(worker, card).map(|link| &link.endpoint)
     }
 
     /// Answers a hello.
     pub fn greet(&mut self, worker: &Rc<Worker>, card: &Card) {
         // If the way back fails, the sender has left, or `add_peer` will say what is wrong.
-        if let Ok(link) = self.link(worker, card, Endpoint::open_quietly) {
+        if let Ok(link) = self.link(worker, card) {
             link.greeted = true;
         }
     }
@@ -87,17 +87,12 @@ impl Links {
         self.links.iter_mut().filter(|(_, link)| !link.broken)
     }
 
-    fn link(
-        &mut self,
-        worker: &Rc<Worker>,
-        card: &Card,
-        open: fn(&Rc<Worker>, &Card) -> Result<Endpoint, Failure>,
-    ) -> Result<&mut Link, Failure> {
+    fn link(&mut self, worker: &Rc<Worker>, card: &Card) -> Result<&mut Link, Failure> {
         let peer = card.owner();
         if self.links.get(peer).is_some() {
             return Ok(self.links.get_mut(peer).expect("it was just seen"));
         }
-        let endpoint = open(worker, card)?;
+        let endpoint = Endpoint::open(worker, card)?;
         endpoint.tell(Note::Hello);
         let link = Link { flush: None, endpoint, greeted: false, unflushed: false, broken: false };
         Ok(self.links.get_or_insert_with(peer, || link))

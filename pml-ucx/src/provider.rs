@@ -136,7 +136,8 @@ impl UcxProvider {
             }
             Signal::Note(Note::Echo, _) => return self.watch = None,
             Signal::Note(Note::Farewell, card) => (card.owner(), Loss::Failed(BLOCKED.into())),
-            Signal::Broken(peer, failure) if failure.is_hang_up() => (peer, Loss::Exited),
+            // UCX cannot tell a crash from an orderly end. The launcher can, and will say so.
+            Signal::Broken(peer, failure) if failure.may_be_exit() => (peer, Loss::Exited),
             Signal::Broken(peer, failure) => (peer, Loss::Failed(format!("UCX: {failure}"))),
         };
         if self.links.mark_broken(peer) {
@@ -199,12 +200,16 @@ impl Provider for UcxProvider {
         if !self.agrees_with(&card) {
             return Err(refuse(format!("set `{}` alike in both", ERROR_HANDLING.spec.name)));
         }
-        let endpoint = self.links.connect(&self.worker, &card).map_err(|failure| {
-            refuse(format!(
-                "{failure} (it has ended, or UCX_TLS and UCX_NET_DEVICES leave no way to it)"
-            ))
-        })?;
-        Ok(format!("ucx ({})", endpoint.transports().join(", ")))
+        match self.links.connect(&self.worker, &card) {
+            Ok(endpoint) => Ok(format!("ucx ({})", endpoint.transports().join(", "))),
+            Err(failure) if failure.may_be_exit() => {
+                self.notices.push(Notice::Lost(peer.id, Loss::Exited));
+                Ok(format!("ucx, which finds it gone ({failure})"))
+            }
+            Err(failure) => Err(refuse(format!(
+                "{failure} (do UCX_TLS and UCX_NET_DEVICES leave a way to it?)"
+            ))),
+        }
     }
 
     fn lose_peer(&mut self, peer: PeerId) {

@@ -41,7 +41,7 @@ impl QueueWatch {
         if self.ticks >= PATIENCE {
             let card = &worker.card;
             let tester = Worker::open(&worker.context, card.owner(), card.handles_errors())
-                .and_then(|second| Endpoint::open_quietly(&second, card));
+                .and_then(|second| Endpoint::open(&second, card));
             // Without a transport between two workers of one node there is no such queue.
             let Ok(tester) = tester else { return Verdict::Open };
             tester.tell(Note::Echo);

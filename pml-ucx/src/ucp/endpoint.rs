@@ -44,14 +44,12 @@ impl Endpoint {
             ..Default::default()
         };
         let mut handle = ptr::null_mut();
-        // SAFETY: a card holds a worker's address, and `ends` outlives the endpoint.
-        Failure::check(unsafe { worker.ucp.ucp_ep_create(worker.handle, &params, &mut handle) })?;
+        // A peer is free to have left, so that is no cause for UCX to print errors.
+        Failure::check(worker.ucp.hushing("", || {
+            // SAFETY: a card holds a worker's address, and `ends` outlives the endpoint.
+            unsafe { worker.ucp.ucp_ep_create(worker.handle, &params, &mut handle) }
+        }))?;
         Ok(Self { handle, ends, handles_errors })
-    }
-
-    /// As [`open`](Self::open), for a peer that is free to have left.
-    pub fn open_quietly(worker: &Rc<Worker>, card: &Card) -> Result<Self, Failure> {
-        worker.ucp.hushing("", || Self::open(worker, card))
     }
 
     pub fn worker(&self) -> &Worker {

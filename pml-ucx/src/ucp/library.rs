@@ -117,9 +117,16 @@ impl Failure {
         }
     }
 
-    /// Whether the other end has closed, as it does when its process ends in any way.
-    pub fn is_hang_up(self) -> bool {
-        self.0 == sys::UCS_ERR_CONNECTION_RESET
+    /// Whether this is what a peer's exit looks like. Over TCP and verbs that is a time-out,
+    /// and over shared memory a segment or a process that is not there.
+    pub fn may_be_exit(self) -> bool {
+        matches!(
+            self.0,
+            sys::UCS_ERR_CONNECTION_RESET
+                | sys::UCS_ERR_ENDPOINT_TIMEOUT
+                | sys::UCS_ERR_NOT_CONNECTED
+                | sys::UCS_ERR_SHMEM_SEGMENT
+        )
     }
 
     /// Whether the endpoint is at fault, rather than one operation on it.

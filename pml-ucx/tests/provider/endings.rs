@@ -43,6 +43,25 @@ fn an_exit_straight_after_a_flush_loses_nothing() {
 }
 
 #[test]
+fn a_peer_that_has_left_is_not_reported_as_failed() {
+    for connected in [false, true] {
+        let [mut a, mut b] = processes();
+        if connected {
+            connect(&mut a, &mut b);
+        }
+        let (id, address) = (b.id, b.provider.address());
+        drop(b);
+        a.provider.add_peer(&Peer { id, address: &address, same_node: true }).unwrap();
+        // Only the network tells of the end of a connection.
+        if !connected || std::env::var("UCX_TLS").is_ok_and(|names| names.starts_with("tcp")) {
+            a.send(id, 0, SendBuffer::EMPTY, SendMode::Synchronous);
+            run([&mut a], |[a]| !a.notices.is_empty());
+            assert_eq!(a.notices, [Notice::Lost(id, Loss::Exited)]);
+        }
+    }
+}
+
+#[test]
 fn sends_to_a_killed_peer_fail() {
     let [mut a, mut b] = processes();
     connect(&mut a, &mut b);
