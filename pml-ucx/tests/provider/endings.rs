@@ -103,7 +103,7 @@ fn a_message_cut_off_between_fragments_fails_its_receive() {
     const LEN: usize = 100_000;
     for (named, posted_first) in [(true, true), (true, false), (false, true), (false, false)] {
         let [mut a, mut b] = processes();
-        connect(&mut a, &mut b);
+        let in_memory = connect(&mut a, &mut b).contains("/memory");
         let (message, mut room) = (vec![9; LEN], vec![0; LEN]);
         let count = send_until_stuck(&mut a, b.id, &message);
         let dead = kill(a);
@@ -115,10 +115,17 @@ fn a_message_cut_off_between_fragments_fails_its_receive() {
         if posted_first {
             b.lose(dead);
         }
-        let (&last, whole) = receives.split_last().unwrap();
-        run([&mut b], |[b]| b.result(last).is_some());
-        assert!(whole.iter().all(|&token| b.result(token).unwrap().unwrap().len == LEN));
-        assert_eq!(b.result(last), Some(Err(Fault::PeerLost(dead))));
+        // As the caller does. It has no effect on a receive that a fragment has matched.
+        receives.iter().for_each(|&receive| b.cancel(receive));
+        run([&mut b], |[b]| receives.iter().all(|&receive| b.result(receive).is_some()));
+        let lengths = receives.iter().map(|&receive| b.result(receive).unwrap().map(|got| got.len));
+        let rest: Vec<_> = lengths.skip_while(|length| *length == Ok(LEN)).collect();
+        // A socket may fill at any byte, so there the cut can fall elsewhere.
+        let (cut, unmatched) = (Err(Fault::PeerLost(dead)), Err(Fault::Cancelled));
+        assert!(
+            rest == [cut] || !in_memory && (rest == [unmatched] || rest == [cut, unmatched]),
+            "{rest:?}"
+        );
     }
 }
 

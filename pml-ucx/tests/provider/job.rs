@@ -67,7 +67,6 @@ impl Process {
         token
     }
 
-    #[allow(dead_code, reason = "the other test program uses it")]
     pub fn cancel(&mut self, receive: Token) {
         if self.result(receive).is_none() {
             self.provider.cancel(self.handles[&receive.0], receive);
