@@ -154,7 +154,16 @@ pub fn test_all<B>(requests: &mut [Request<'_, B>]) -> Result<bool> {
 pub fn wait_any<B>(requests: &mut [Request<'_, B>]) -> Option<(usize, Result<Status>)> {
     let communicator =
         communicator_of(requests).filter(|_| requests.iter().any(|request| !request.announced))?;
-    let position = communicator.pml().wait(|core| first_new(requests, core));
+    let position = communicator.pml().wait(|core| {
+        first_new(requests, core).or_else(|| {
+            let pending = requests.iter().filter_map(|request| match request.state {
+                State::Pending(id) => Some(id),
+                State::Done(_) => None,
+            });
+            core.fail_if_stranded(pending);
+            None
+        })
+    });
     Some(announce(requests, position))
 }
 

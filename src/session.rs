@@ -22,7 +22,7 @@ const SELF: &str = "mpi://SELF";
 #[derive(Clone)]
 pub struct Session(pub(crate) Arc<Shared>);
 
-type ErrorHandler = Arc<dyn Fn(&Error) + Send + Sync>;
+type ErrorHandler = Arc<dyn Fn(&Session, &Error) + Send + Sync>;
 
 pub(crate) struct Shared {
     pub(crate) process: Arc<Process>,
@@ -107,8 +107,9 @@ impl Session {
     }
 
     /// Has `handler` see each error of this session's messages, collectives and creations before
-    /// the failing call returns it. The handler may use the session.
-    pub fn on_error(&self, handler: impl Fn(&Error) + Send + Sync + 'static) {
+    /// the failing call returns it. The handler is lent the session; one that owned a clone of
+    /// it, or one of its communicators, would keep it open for ever.
+    pub fn on_error(&self, handler: impl Fn(&Session, &Error) + Send + Sync + 'static) {
         *self.0.error_handler.write().unwrap_or_else(PoisonError::into_inner) =
             Some(Arc::new(handler));
     }
@@ -127,7 +128,7 @@ impl Session {
     pub(crate) fn report(&self, error: Error) -> Error {
         let handler = self.0.error_handler.read().unwrap_or_else(PoisonError::into_inner).clone();
         if let Some(handler) = handler {
-            handler(&error);
+            handler(self, &error);
         }
         error
     }
@@ -139,6 +140,7 @@ impl Drop for Shared {
         if self.process.open_sessions.fetch_sub(1, Ordering::Relaxed) == 1
             && !std::thread::panicking()
         {
+            self.process.pml.wait(|core| (!core.is_exchanging()).then_some(()));
             self.process.pml.flush();
         }
     }

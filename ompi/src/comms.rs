@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 
 use siphasher::sip::SipHasher13;
 use tagweave_common::{CidTable, LocalCid, Rank, Tag};
-use tagweave_pml::{CommSpec, Incoming, Members, RemoteCids};
+use tagweave_pml::{CommSpec, Core, Incoming, Members, RemoteCids};
 
 use crate::bridge::{ANY, Address, Communicator, Group, bridge_member};
 use crate::layer::{Layer, layer};
@@ -52,6 +52,16 @@ extern "C" fn tagweave_add_comm(comm: &Communicator) -> bool {
         let (rank, peers, everyone) = (Rank(comm.rank), peers.clone(), everyone.clone());
         core.add_comm(CommSpec { cid, id, rank, peers, everyone, cids, guarded: false })
     });
+    drop(core);
+    if added.is_ok() && !comm.has_global_index {
+        // Only blocking calls make such a communicator. A member that went on before its part of
+        // the gathering was done would hold up the others' sends.
+        for cid in layer.lanes().iter().map(|&lane| layer.lane_cid(comm.index, lane)) {
+            let is_known =
+                |core: &Core| core.cid_table(cid).is_none_or(|table| table.get(Rank(0)).is_some());
+            layer.wait(|core| (is_known(core) || core.is_revoked(cid)).then_some(()));
+        }
+    }
     added.map_err(|why| layer.complain(why)).is_ok()
 }
 

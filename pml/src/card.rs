@@ -30,7 +30,7 @@ impl Opened {
         Ok(Self {
             name: component.name(),
             provider: component.open(context)?,
-            watch: Watch::new(context)?,
+            watch: Watch::new(context, component.name())?,
         })
     }
 

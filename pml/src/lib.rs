@@ -97,7 +97,15 @@ impl Pml {
         }
         loop {
             let moved = core.spin();
-            if let Some(answer) = ready(&mut core) {
+            let answer = if waiter.has_slept() && deadline.is_none() && !self.core.is_shared() {
+                core.set_stranded(true);
+                let answer = ready(&mut core);
+                core.set_stranded(false);
+                answer
+            } else {
+                ready(&mut core)
+            };
+            if let Some(answer) = answer {
                 return Some(answer);
             }
             drop(core);
@@ -119,7 +127,12 @@ impl Pml {
     /// Makes progress until an operation has ended.
     #[inline(never)]
     pub fn wait_for(&self, id: OpId) {
-        self.wait(|core| core.is_done(id).then_some(()));
+        let abort = AbortOnUnwind;
+        self.wait(|core| {
+            core.fail_if_stranded([id]);
+            core.is_done(id).then_some(())
+        });
+        std::mem::forget(abort);
     }
 
     /// Waits until this process could exit without losing anything that it has sent.
@@ -127,5 +140,14 @@ impl Pml {
         // No descriptor tells when the far end has acknowledged, so look again at short intervals.
         let soon = || Some(Instant::now() + wait::LONGEST_NAP);
         while self.wait_until(soon(), |core| core.is_flushed().then_some(())).is_none() {}
+    }
+}
+
+/// A panic must not leave a wait, whose caller would free a buffer that is still in use.
+struct AbortOnUnwind;
+
+impl Drop for AbortOnUnwind {
+    fn drop(&mut self) {
+        std::process::abort();
     }
 }

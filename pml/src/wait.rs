@@ -124,13 +124,12 @@ impl Waiter {
     fn sleep(&mut self, pml: &Pml, idle: Duration, most: Duration) {
         let mut descriptors = vec![pml.inbox.descriptor()];
         let shared = pml.core.is_shared();
-        let longest = match pml.lock().fall_asleep(&mut descriptors, shared) {
+        let longest = match pml.lock().fall_asleep(&mut descriptors) {
             Arm::Busy => None,
             // A nap in proportion to the wait so far adds little to it.
             Arm::PollOnly => Some((idle / 8).min(LONGEST_NAP)),
-            // A sender makes no fence before it looks for sleepers, so it can miss one that has
-            // only just lain down; and another thread's progress may disarm the provider.
-            Arm::Sleep if self.sleeps == 0 || shared => Some(LONGEST_NAP),
+            // Another thread's progress may disarm the provider.
+            Arm::Sleep if shared => Some(LONGEST_NAP),
             Arm::Sleep => Some(TICK),
         };
         let Some(longest) = longest else { return std::thread::yield_now() };

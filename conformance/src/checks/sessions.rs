@@ -71,7 +71,7 @@ fn later_session_opens_and_closes_without_the_others(ring: &Ring) -> Result<()> 
 fn error_handler_sees_its_own_sessions_errors(ring: &Ring) -> Result<()> {
     let (session, seen) = (Session::open()?, Arc::new(Mutex::new(Vec::new())));
     let record = seen.clone();
-    session.on_error(move |error| record.lock().expect("not poisoned").push(error.clone()));
+    session.on_error(move |_, error| record.lock().expect("not poisoned").push(error.clone()));
     let world = session.world()?;
     let error = world.send_receive(&0u64, ring.me, TAG, &mut 0u8, ring.me, TAG).err();
     assert!(matches!(error, Some(Error::Truncated { .. })), "{error:?}");

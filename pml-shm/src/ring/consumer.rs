@@ -3,7 +3,7 @@
 use std::slice;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use tagweave_common::{Loss, PeerId};
+use tagweave_common::{Arm, Loss, PeerId};
 use tagweave_engine::{Flow, Header, Sink};
 
 use super::{LINE, Memory, Word, answer, ask};
@@ -65,10 +65,10 @@ impl<M: Memory> Consumer<M> {
         }
     }
 
-    /// Asks to be woken by the next frame. Returns whether one is there already.
-    pub(crate) fn ask_for_frames(&mut self) -> bool {
-        ask::<M>(&self.memory.control().wants_frames);
-        self.has_frames()
+    /// Asks to be woken by the next frame.
+    pub(crate) fn ask_for_frames(&mut self) -> Arm {
+        let arm = ask::<M>(&self.memory.control().wants_frames);
+        if self.has_frames() { Arm::Busy } else { arm }
     }
 
     pub(crate) fn stop_asking(&mut self) {

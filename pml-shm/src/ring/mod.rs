@@ -15,6 +15,7 @@ mod producer;
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use tagweave_common::Arm;
 use tagweave_engine::Header;
 
 pub(crate) use self::consumer::Consumer;
@@ -111,11 +112,13 @@ word!(AtomicU32);
 #[cfg(test)]
 word!(loom::sync::atomic::AtomicU32);
 
-/// Asks the other end for a wake-up. The caller then looks once more.
-fn ask<M: Memory>(flag: &Apart<M::Word>) {
-    flag.0.store(1, Ordering::Relaxed);
+/// Asks the other end for a wake-up. The caller then looks once more, and if it finds nothing
+/// sleeps as the answer says: only briefly after a new request, which the other end may have missed.
+fn ask<M: Memory>(flag: &Apart<M::Word>) -> Arm {
+    let standing = flag.0.swap(1, Ordering::Relaxed) != 0;
     // Pairs with the fence in `answer`.
     M::heavy_fence();
+    if standing { Arm::Sleep } else { Arm::PollOnly }
 }
 
 /// Wakes the other end, once, if it has asked.

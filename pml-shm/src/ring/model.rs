@@ -6,7 +6,7 @@
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU32, Ordering, fence};
 use loom::sync::{Arc, Notify};
-use tagweave_common::{Loss, PeerId, SendBuffer};
+use tagweave_common::{Arm, Loss, PeerId, SendBuffer};
 use tagweave_engine::{Flow, Frame, Header, Sink};
 
 use super::{Consumer, Content, Control, LINE, Memory, Producer};
@@ -125,7 +125,7 @@ fn transfer(bodies: &'static [&'static [u8]], preemptions: usize) {
                     awaited: true,
                 };
                 while !producer.write(&mut frame, || their_bells[0].notify()) {
-                    if !producer.ask_for_room() {
+                    if producer.ask_for_room() != Arm::Busy {
                         their_bells[1].wait();
                     }
                 }
@@ -133,7 +133,7 @@ fn transfer(bodies: &'static [&'static [u8]], preemptions: usize) {
         });
         let (mut consumer, mut sink) = (Consumer::new(memory), Bodies::default());
         while sink.bodies != bodies {
-            if consumer.has_frames() || consumer.ask_for_frames() {
+            if consumer.has_frames() || consumer.ask_for_frames() == Arm::Busy {
                 consumer.read(PeerId::default(), &mut sink, || bells[1].notify());
             } else {
                 bells[0].wait();

@@ -3,6 +3,7 @@
 use std::slice;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use tagweave_common::Arm;
 use tagweave_engine::{Frame, Header};
 
 use super::{Content, INLINE, LINE, Memory, Word, answer, ask};
@@ -49,10 +50,10 @@ impl<M: Memory> Producer<M> {
         true
     }
 
-    /// Asks to be woken when there is more room. Returns whether there is already.
-    pub(crate) fn ask_for_room(&mut self) -> bool {
-        ask::<M>(&self.memory.control().wants_room);
-        self.refresh()
+    /// Asks to be woken when there is more room.
+    pub(crate) fn ask_for_room(&mut self) -> Arm {
+        let arm = ask::<M>(&self.memory.control().wants_room);
+        if self.refresh() { Arm::Busy } else { arm }
     }
 
     #[inline(never)]

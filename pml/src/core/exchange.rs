@@ -151,6 +151,11 @@ impl Core {
         if self.exchanges.results.is_empty() { None } else { self.exchanges.results.remove(&key) }
     }
 
+    /// Whether other members still need this process's part in an exchange.
+    pub fn is_exchanging(&self) -> bool {
+        self.exchanges.is_active()
+    }
+
     /// Lets an exchange end without anyone taking its result.
     pub fn abandon_exchange(&mut self, key: u64) {
         self.exchanges.results.remove(&key);

@@ -28,7 +28,7 @@ pub(super) struct Losses {
     /// What has been waited for since the last tick without an operation to show for it.
     awaited: BTreeSet<PeerId>,
     probed: Vec<(LocalCid, Option<PeerId>)>,
-    /// Whether a wait has come as far as sleeping with no other thread to send to it.
+
     stranded: bool,
 }
 
@@ -214,28 +214,33 @@ impl Core {
         if !self.losses.any() {
             return None;
         }
-        let stranded = std::mem::take(&mut self.losses.stranded) && source.is_none();
+        let stranded = self.losses.stranded && source.is_none();
         self.obstacle(incoming, source)
             .or_else(|| self.last_to_leave(incoming.cid).filter(|_| stranded))
     }
 
-    /// Fails the any-source receives that nobody is left to send to. Only a lone thread that is
-    /// about to sleep may call this: otherwise the process could still send to itself.
-    pub(super) fn fail_hopeless_wildcards(&mut self) -> bool {
-        if !self.losses.any() {
-            return false;
+    /// Fails the first of `awaited` if all are any-source receives that nobody is left to send to.
+    /// A wait calls this with what it waits for.
+    #[inline]
+    pub fn fail_if_stranded(&mut self, awaited: impl IntoIterator<Item = OpId>) {
+        if !self.losses.stranded {
+            return;
         }
-        self.losses.stranded = true;
-        let mut any = false;
-        for id in self
-            .pending_where(|operation| operation.peer.is_none() && is_unmatched_receive(operation))
+        let deserter = |id| {
+            let operation = &self.operations[id];
+            let is_wildcard = operation.peer.is_none() && is_unmatched_receive(operation);
+            Some((id, self.last_to_leave(operation.cid).filter(|_| is_wildcard)?))
+        };
+        if let Some(&[(id, lost), ..]) =
+            awaited.into_iter().map(deserter).collect::<Option<Vec<_>>>().as_deref()
         {
-            if let Some(lost) = self.last_to_leave(self.operations[id].cid) {
-                self.condemn(id, Doom::Lost(lost));
-                any = true;
-            }
+            self.condemn(id, Doom::Lost(lost));
         }
-        any
+    }
+
+    /// Tells that the only thread is in a wait without end, so that it will not send to itself.
+    pub(crate) fn set_stranded(&mut self, stranded: bool) {
+        self.losses.stranded = stranded && self.losses.any();
     }
 
     /// One of a communicator's other members, if all of them are drained.

@@ -237,8 +237,8 @@ impl Core {
     }
 
     /// Unless the answer is [`Arm::Busy`], the caller sleeps and then calls [`wake_up`](Self::wake_up).
-    pub(crate) fn fall_asleep(&mut self, descriptors: &mut Vec<RawFd>, other_threads: bool) -> Arm {
-        let busy = self.read_control() | (!other_threads && self.fail_hopeless_wildcards());
+    pub(crate) fn fall_asleep(&mut self, descriptors: &mut Vec<RawFd>) -> Arm {
+        let busy = self.read_control();
         let mut arm = if busy { Arm::Busy } else { self.provider.arm(descriptors) };
         if self.peers.is_refused() {
             arm = arm.max(Arm::PollOnly);

@@ -3,6 +3,7 @@
 //! Each process holds two ports and never serves them. The *closed* one refuses every connection
 //! for as long as the host is up. The *open* one refuses only once the process has ended.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -18,9 +19,16 @@ use crate::parameters::HOST_TIMEOUT;
 const ROUND: Duration = Duration::from_millis(300);
 /// Silence counts only over several rounds, since this process may itself have been stopped.
 const SILENT_ROUNDS: u32 = 3;
+/// Refusals at an address that has never shown life count only after so many rounds in a row.
+const DOUBTFUL_ROUNDS: u32 = 8;
 
 pub(super) struct Lifeline {
     network: Network,
+    /// The addresses that have answered as a living process's do.
+    proven: HashSet<IpAddr>,
+    /// Whether the job itself runs on TCP. If not, a firewall may well stand between the hosts,
+    /// and only proven addresses are believed.
+    tcp_gets_through: bool,
     ports: Ports,
     timeout: Duration,
     _held: [Socket; 2],
@@ -35,7 +43,7 @@ pub(super) struct Ports {
 }
 
 impl Lifeline {
-    pub(super) fn new(context: &Context<'_>) -> Result<Self> {
+    pub(super) fn new(context: &Context<'_>, tcp_gets_through: bool) -> Result<Self> {
         let network = Network::survey(context.parameters)?;
         let reach = if context.one_machine { Reach::Loopback } else { Reach::Everywhere };
         let (listener, open) = network.bind(reach, Some(1))?;
@@ -48,6 +56,8 @@ impl Lifeline {
         };
         Ok(Self {
             network,
+            proven: HashSet::new(),
+            tcp_gets_through,
             ports,
             timeout: context.parameters.get(&HOST_TIMEOUT),
             _held: [listener, holder],
@@ -72,6 +82,7 @@ pub(super) struct Probe {
     round_started: Option<Instant>,
     last_answer: Instant,
     silent_rounds: u32,
+    refused_rounds: u32,
 }
 
 #[derive(PartialEq)]
@@ -83,7 +94,13 @@ enum Answer {
 
 impl Probe {
     pub(super) fn new(now: Instant) -> Self {
-        Self { round: Vec::new(), round_started: None, last_answer: now, silent_rounds: 0 }
+        Self {
+            round: Vec::new(),
+            round_started: None,
+            last_answer: now,
+            silent_rounds: 0,
+            refused_rounds: 0,
+        }
     }
 
     /// Sorts a round in progress first, then whoever has waited longest for one.
@@ -92,7 +109,12 @@ impl Probe {
     }
 
     /// Starts a round, or judges one that has had its time.
-    pub(super) fn advance(&mut self, own: &Lifeline, ports: &Ports, now: Instant) -> Option<Loss> {
+    pub(super) fn advance(
+        &mut self,
+        own: &mut Lifeline,
+        ports: &Ports,
+        now: Instant,
+    ) -> Option<Loss> {
         if self.round.is_empty() {
             let knock = |ip| [ports.closed, ports.open].map(|port| dial(SocketAddr::new(ip, port)));
             self.round = own.routes_to(ports).into_iter().map(knock).collect();
@@ -108,14 +130,28 @@ impl Probe {
             .iter()
             .flatten()
             .all(|attempt| attempt.as_ref().err().is_none_or(is_from_the_network));
-        let answers = self.round.drain(..).map(|pair| pair.map(answer));
-        let reached: Vec<Answer> = answers
-            .filter(|[closed, _]| *closed != Answer::Nothing)
-            .map(|[_, open]| open)
-            .collect();
-        if !reached.is_empty() || !asked {
+        let routes = own.routes_to(ports);
+        let answers = routes.iter().zip(self.round.drain(..).map(|pair| pair.map(answer)));
+        let mut reached: Vec<_> =
+            answers.filter(|(_, [closed, _])| *closed != Answer::Nothing).collect();
+        // A firewall that rejects, or another machine, refuses both ports alike.
+        let shows_life =
+            |[closed, open]: &[Answer; 2]| *closed == Answer::Refused && *open != Answer::Refused;
+        own.proven.extend(reached.iter().filter(|(_, pair)| shows_life(pair)).map(|(ip, _)| **ip));
+        let sure = own.network.is_local(&ports.endpoint)
+            || routes.iter().any(|ip| own.proven.contains(ip));
+        if !own.network.is_local(&ports.endpoint) && sure {
+            reached.retain(|(ip, _)| own.proven.contains(ip));
+        }
+        if !asked || !(sure || own.tcp_gets_through) {
             (self.last_answer, self.silent_rounds) = (now, 0);
-            return (asked && reached.iter().all(|open| *open == Answer::Refused))
+            return None;
+        }
+        if !reached.is_empty() {
+            let refused = reached.iter().all(|(_, [_, open])| *open == Answer::Refused);
+            self.refused_rounds = if refused { self.refused_rounds + 1 } else { 0 };
+            (self.last_answer, self.silent_rounds) = (now, 0);
+            return (self.refused_rounds >= if sure { 1 } else { DOUBTFUL_ROUNDS })
                 .then_some(Loss::Exited);
         }
         self.silent_rounds += 1;

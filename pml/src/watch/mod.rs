@@ -42,10 +42,10 @@ struct Process {
 }
 
 impl Watch {
-    pub(crate) fn new(context: &Context<'_>) -> Result<Self> {
+    pub(crate) fn new(context: &Context<'_>, provider: &str) -> Result<Self> {
         Ok(Self {
             machine: Machine::here(),
-            lifeline: Lifeline::new(context)?,
+            lifeline: Lifeline::new(context, provider.split(',').any(|part| part == "tcp"))?,
             probes: HashMap::new(),
         })
     }
@@ -81,7 +81,7 @@ impl Watch {
         remote.sort_by_key(|(.., probe)| probe.turn());
         for (turn, (peer, trace, mut probe)) in remote.into_iter().enumerate() {
             if turn < PROBES_AT_ONCE
-                && let Some(loss) = probe.advance(&self.lifeline, &trace.ports, now)
+                && let Some(loss) = probe.advance(&mut self.lifeline, &trace.ports, now)
             {
                 gone.push((peer, loss));
             }
