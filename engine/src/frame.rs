@@ -35,6 +35,10 @@ pub(crate) enum Kind {
     Matched,
     /// The total cost of eager messages that the peer may have sent since it began.
     Credit,
+    /// Where the payload of the offer just before lies in its sender's memory.
+    Location,
+    /// The receiver has fetched an accepted payload itself, so its [`Data`](Self::Data) may be empty.
+    Fetched,
 }
 
 impl Header {
@@ -60,9 +64,20 @@ impl Header {
     #[inline]
     pub(crate) fn kind(&self) -> Option<Kind> {
         use Kind::*;
-        [Eager, EagerSynchronous, Data, Offer, OfferWithoutCredit, Accept, Matched, Credit]
-            .get(usize::from(self.word as u8))
-            .copied()
+        [
+            Eager,
+            EagerSynchronous,
+            Data,
+            Offer,
+            OfferWithoutCredit,
+            Accept,
+            Matched,
+            Credit,
+            Location,
+            Fetched,
+        ]
+        .get(usize::from(self.word as u8))
+        .copied()
     }
 
     #[inline]

@@ -46,20 +46,22 @@ const _: () = assert!(size_of::<Message>() <= 32);
 /// A payload that is on its way in, or stored.
 pub(crate) struct Transfer {
     pub(crate) peer: PeerId,
-    status: Status,
+    pub(crate) status: Status,
     /// How many bytes are coming, and how many of them have come.
-    expected: usize,
+    pub(crate) expected: usize,
     arrived: usize,
-    /// Whether it waits for a [`Kind::Data`] frame.
-    accepted: bool,
+    /// The offer whose [`Kind::Data`] frame it waits for.
+    pub(crate) accepted: Option<u32>,
     /// The synchronous send to answer once it is matched and whole.
     synchronous: Option<u32>,
-    target: Target,
+    pub(crate) target: Target,
 }
 
-enum Target {
+pub(crate) enum Target {
     Receive(Receive),
     Store(Vec<u8>),
+    /// The payload has been fetched, and whatever comes is dropped.
+    Nowhere,
 }
 
 impl Transfer {
@@ -94,6 +96,7 @@ impl Sink for Protocol {
         self.land(peer, bytes.len(), |target, offset| match target {
             Target::Receive(receive) => receive.buffer.write(offset, bytes),
             Target::Store(stored) => stored.extend_from_slice(bytes),
+            Target::Nowhere => {}
         })
     }
 
@@ -148,7 +151,7 @@ impl Protocol {
         let transfer = &mut self.transfers[slot as usize];
         self.pool.release(transfer.status.len);
         let (peer, whole) =
-            (transfer.peer, transfer.arrived == transfer.expected && !transfer.accepted);
+            (transfer.peer, transfer.arrived == transfer.expected && transfer.accepted.is_none());
         if !whole && self.peers.get(peer).is_none() {
             self.transfers.remove(slot as usize);
             return Err(Fault::PeerLost(peer));
@@ -201,6 +204,8 @@ impl Protocol {
             Some(Kind::Data) => return self.begin_data(peer, header, body),
             Some(Kind::Offer | Kind::OfferWithoutCredit) => self.take_offer(peer, header),
             Some(Kind::Accept | Kind::Matched) => self.take_answer(peer, header),
+            Some(Kind::Location) => state.locations.note(header),
+            Some(Kind::Fetched) => state.skip_data(header),
             Some(Kind::Credit) => state.account.receive_grant(header.len()),
             None => self.reject(peer, "a frame of an unknown kind"),
         }
@@ -220,7 +225,7 @@ impl Protocol {
             status: status(&header.envelope, len),
             expected: len,
             arrived: 0,
-            accepted: false,
+            accepted: None,
             synchronous: (header.kind() == Some(Kind::EagerSynchronous)).then_some(header.send),
             // The length is the peer's word, so it reserves no more than credit could cover.
             target: receive.map_or_else(
@@ -235,20 +240,23 @@ impl Protocol {
     }
 
     fn begin_data(&mut self, peer: PeerId, header: Header, body: &[u8]) -> Flow {
-        match self.transfers.get_mut(header.transfer() as usize) {
-            Some(transfer)
-                if transfer.peer == peer
-                    && transfer.accepted
-                    && transfer.expected == header.len() =>
-            {
-                transfer.accepted = false;
-                self.open_inflow(peer, header.transfer(), body)
-            }
-            _ => {
-                self.reject(peer, "a payload that was not asked for");
-                Flow::More
-            }
+        let transfer = self
+            .transfers
+            .get_mut(header.transfer() as usize)
+            .filter(|transfer| transfer.peer == peer);
+        let fits = |transfer: &&mut Transfer| {
+            transfer.expected == header.len() || matches!(transfer.target, Target::Nowhere)
+        };
+        if let Some(transfer) = transfer.filter(fits)
+            && let Some(send) = transfer.accepted.take()
+            && let Some(state) = self.peers.get_mut(peer)
+        {
+            transfer.expected = header.len();
+            state.locations.forget(send);
+            return self.open_inflow(peer, header.transfer(), body);
         }
+        self.reject(peer, "a payload that was not asked for");
+        Flow::More
     }
 
     fn take_offer(&mut self, peer: PeerId, header: Header) {
@@ -281,19 +289,20 @@ impl Protocol {
     fn accept(&mut self, peer: PeerId, send: u32, status: Status, target: Target) -> u32 {
         let expected = match &target {
             Target::Receive(receive) => status.len.min(receive.buffer.capacity()),
-            Target::Store(_) => status.len,
+            Target::Store(_) | Target::Nowhere => status.len,
         };
         let transfer = Transfer {
             peer,
             status,
             expected,
             arrived: 0,
-            accepted: true,
+            accepted: Some(send),
             synchronous: None,
             target,
         };
         let slot = self.transfers.insert(transfer) as u32;
         self.answer(peer, Header::answer(Kind::Accept, send, slot, expected));
+        self.overdue.watch(slot);
         slot
     }
 
@@ -331,9 +340,15 @@ impl Protocol {
             return Flow::More;
         }
         state.inflow = None;
-        let Some(token) = transfer.receiver() else { return Flow::More };
-        let status = self.conclude(slot);
-        self.finish(token, status)
+        match transfer.target {
+            Target::Receive(Receive { token, .. }) => {
+                let status = self.conclude(slot);
+                return self.finish(token, status);
+            }
+            Target::Nowhere => drop(self.transfers.remove(slot as usize)),
+            Target::Store(_) => {}
+        }
+        Flow::More
     }
 
     /// Ends a transfer that is matched and whole.

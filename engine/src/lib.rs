@@ -7,6 +7,7 @@
 
 mod component;
 mod credit;
+mod fetch;
 mod frame;
 mod inbound;
 mod link;

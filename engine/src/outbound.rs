@@ -4,6 +4,8 @@
 //! is *offered*, and its payload follows when the receiver has accepted it. Either way its header
 //! takes its place in the one stream to that peer, which keeps the order.
 
+use std::sync::atomic::{Ordering, fence};
+
 use tagweave_common::{Fault, PeerId, SendBuffer, SendMode, SendOp, Sent, Status, Token};
 
 use crate::frame::Kind;
@@ -11,7 +13,7 @@ use crate::protocol::Protocol;
 use crate::{Frame, Header, Link, Written};
 
 pub(crate) struct Queued {
-    frame: Frame,
+    pub(crate) frame: Frame,
     pub(crate) then: Then,
 }
 
@@ -54,6 +56,9 @@ impl Protocol {
             return Ok(Sent::Done);
         }
         self.follow_up(send, frame, written);
+        if kind == Kind::Offer && !awaited {
+            self.tell_location(link, peer, slot, &buffer);
+        }
         Ok(Sent::Posted)
     }
 
@@ -126,6 +131,8 @@ impl Protocol {
 
     /// The link has all of a frame.
     fn taken(&mut self, peer: PeerId, then: Then, written: Written) {
+        // A receiver that fetches must see the frame before any later change to its buffer.
+        fence(Ordering::Release);
         match (then, self.peers.get_mut(peer)) {
             (Then::Complete(token), Some(state)) if written == Written::Held => {
                 state.held.push(token)

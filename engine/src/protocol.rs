@@ -7,7 +7,8 @@ use tagweave_common::{Context, Envelope, Events, Fault, Loss, Notice, PeerId, Pe
 
 use crate::UNEXPECTED_BUDGET;
 use crate::credit::{Account, Pool};
-use crate::inbound::{Message, Receive, Transfer};
+use crate::fetch::{Locations, Overdue};
+use crate::inbound::{Message, Receive, Target, Transfer};
 use crate::matching::{Posted, Unexpected};
 use crate::outbound::{Awaiting, Queued, Then};
 
@@ -22,6 +23,7 @@ pub(crate) struct Protocol {
     pub(crate) awaiting: Slab<Awaiting>,
     /// The peers whose queues are not empty.
     pub(crate) backlog: Vec<PeerId>,
+    pub(crate) overdue: Overdue,
     pub(crate) pool: Pool,
     /// Peers that have been given up. One that is alive after all must not be heard again.
     gone: HashSet<PeerId>,
@@ -37,6 +39,7 @@ pub(crate) struct PeerState {
     pub(crate) held: Vec<Token>,
     /// The transfer that the rest of the current frame's body is for.
     pub(crate) inflow: Option<u32>,
+    pub(crate) locations: Locations,
 }
 
 impl Protocol {
@@ -49,6 +52,7 @@ impl Protocol {
             transfers: Slab::new(),
             awaiting: Slab::new(),
             backlog: Vec::new(),
+            overdue: Overdue::default(),
             pool: Pool::new(
                 context.parameters.get(&UNEXPECTED_BUDGET),
                 context.me.job,
@@ -69,6 +73,7 @@ impl Protocol {
             queue: VecDeque::new(),
             held: Vec::new(),
             inflow: None,
+            locations: Locations::default(),
         };
         (!self.gone.contains(&peer)).then(|| self.peers.get_or_insert_with(peer, fresh))
     }
@@ -113,7 +118,7 @@ impl Protocol {
                     self.events.complete(token, lost);
                     false
                 }
-                None => true,
+                None => transfer.peer != peer || !matches!(transfer.target, Target::Nowhere),
             }
         });
     }

@@ -147,6 +147,9 @@ impl<L: Link> Provider for Engine<L> {
 
     fn progress(&mut self, effort: Effort, events: &mut Events) -> bool {
         let mut moved = self.link.poll(effort, &mut self.protocol);
+        if effort == Effort::Thorough {
+            moved |= self.protocol.fetch_overdue(&mut self.link);
+        }
         if !self.protocol.backlog.is_empty() {
             moved |= self.protocol.write_backlog(&mut self.link);
         }
@@ -160,7 +163,7 @@ impl<L: Link> Provider for Engine<L> {
     }
 
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Arm {
-        if !self.protocol.events.is_empty() {
+        if !self.protocol.events.is_empty() || self.protocol.overdue.is_watching() {
             return Arm::Busy;
         }
         self.link.arm(descriptors).max(if self.draining.is_empty() {

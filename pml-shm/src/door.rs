@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use tagweave_common::{Error, Loss, PeerId, Result};
 
 use crate::mapping::Mapping;
+use crate::reader::Reader;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// The most descriptors that a hand-over needs at once.
@@ -34,10 +35,20 @@ pub(crate) struct Name([u8; 16]);
 struct Greeting {
     peer: PeerId,
     door: Name,
+    /// Where the sender keeps the name of its door.
+    landmark: u64,
+}
+
+/// A process that has handed a ring over.
+pub(crate) struct Caller {
+    pub(crate) peer: PeerId,
+    pub(crate) door: Name,
+    pub(crate) mapping: io::Result<Mapping>,
+    pub(crate) reader: Reader,
 }
 
 pub(crate) struct Door {
-    own: Greeting,
+    own: Box<Greeting>,
     listener: OwnedFd,
     bell: OwnedFd,
     /// Callers that have connected, and whose rings have not come yet.
@@ -67,13 +78,9 @@ impl Door {
         let (listener, bell) = sockets.map_err(|cause| {
             Error::system("open a Unix socket", tagweave_host::explain(cause.into()))
         })?;
-        let mut door = Self {
-            own: Greeting { peer: me, door: name },
-            listener,
-            bell,
-            callers: Vec::new(),
-            spares: Vec::new(),
-        };
+        let mut own = Box::new(Greeting { peer: me, door: name, landmark: 0 });
+        own.landmark = (&raw const own.door).expose_provenance() as u64;
+        let mut door = Self { own, listener, bell, callers: Vec::new(), spares: Vec::new() };
         door.with_spares(|_| ());
         Ok(door)
     }
@@ -121,7 +128,7 @@ impl Door {
         let handed = self.with_spares(|door| {
             let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
             net::connect(&socket, &other.address("rings"))?;
-            if !is_own_user(&socket) {
+            if own_users_process(&socket).is_none() {
                 return Err(Errno::CONNREFUSED);
             }
             let (mapping, memory) = Mapping::create(data_len)?;
@@ -131,7 +138,7 @@ impl Door {
             control.push(SendAncillaryMessage::ScmRights(&descriptors));
             net::sendmsg(
                 &socket,
-                &[IoSlice::new(bytemuck::bytes_of(&door.own))],
+                &[IoSlice::new(bytemuck::bytes_of(&*door.own))],
                 &mut control,
                 SendFlags::NOSIGNAL,
             )?;
@@ -149,8 +156,8 @@ impl Door {
         }
     }
 
-    /// The next ring that has been handed over, with its sender and that one's door.
-    pub(crate) fn admit(&mut self) -> Option<(PeerId, Name, io::Result<Mapping>)> {
+    /// The next ring that has been handed over.
+    pub(crate) fn admit(&mut self) -> Option<Caller> {
         self.with_spares(|door| {
             let mut earlier = std::mem::take(&mut door.callers);
             let mut admitted = None;
@@ -158,7 +165,7 @@ impl Door {
                 && let Some(caller) =
                     earlier.pop().or_else(|| net::accept_with(&door.listener, FLAGS).ok())
             {
-                match is_own_user(&caller).then(|| receive_ring(&caller)) {
+                match own_users_process(&caller).map(|pid| receive_ring(&caller, pid)) {
                     Some(Err(Errno::AGAIN)) => door.callers.push(caller),
                     received => admitted = received.and_then(Result::ok),
                 }
@@ -176,14 +183,14 @@ impl Door {
     }
 }
 
-/// The process id in the answer is zero for a peer in another PID namespace, which rustix's
-/// wrapper cannot represent.
+/// The id of the process at the other end, if it is this user's. The id is zero for one in another
+/// PID namespace, which rustix's wrapper cannot represent.
 #[allow(unsafe_code)]
-fn is_own_user(socket: &OwnedFd) -> bool {
+fn own_users_process(socket: &OwnedFd) -> Option<i32> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut len = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: the kernel writes at most `len` bytes to `peer`.
-    unsafe {
+    let is_own = unsafe {
         libc::getsockopt(
             socket.as_raw_fd(),
             libc::SOL_SOCKET,
@@ -192,10 +199,11 @@ fn is_own_user(socket: &OwnedFd) -> bool {
             &mut len,
         ) == 0
             && peer.uid == libc::geteuid()
-    }
+    };
+    is_own.then_some(peer.pid)
 }
 
-fn receive_ring(caller: &OwnedFd) -> rustix::io::Result<(PeerId, Name, io::Result<Mapping>)> {
+fn receive_ring(caller: &OwnedFd, pid: i32) -> rustix::io::Result<Caller> {
     let (mut greeting, mut space) =
         (Greeting::zeroed(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -212,9 +220,7 @@ fn receive_ring(caller: &OwnedFd) -> rustix::io::Result<(PeerId, Name, io::Resul
     });
     // The kernel drops a descriptor that it has no number for.
     let mapping = memory.ok_or(Errno::MFILE).and_then(Mapping::adopt);
-    Ok((
-        greeting.peer,
-        greeting.door,
-        mapping.map_err(|cause| tagweave_host::explain(cause.into())),
-    ))
+    let Greeting { peer, door, landmark } = greeting;
+    let mapping = mapping.map_err(|cause| tagweave_host::explain(cause.into()));
+    Ok(Caller { peer, door, mapping, reader: Reader::new(pid, landmark as usize, door.0) })
 }

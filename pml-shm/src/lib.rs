@@ -6,6 +6,7 @@
 mod copy;
 mod door;
 mod mapping;
+mod reader;
 mod ring;
 
 use std::os::fd::RawFd;
@@ -18,8 +19,9 @@ use tagweave_common::{
 use tagweave_engine::{Frame, Link, Route, Sink, Written};
 use tagweave_host::Machine;
 
-use crate::door::{Door, Name};
+use crate::door::{Caller, Door, Name};
 use crate::mapping::Mapping;
+use crate::reader::Reader;
 use crate::ring::{Consumer, Producer};
 
 static EAGER_LIMIT: Parameter<usize> = Parameter::size(
@@ -78,6 +80,7 @@ struct Incoming {
     peer: PeerId,
     door: Name,
     ring: Consumer<Mapping>,
+    reader: Reader,
     quiet_for: u32,
 }
 
@@ -159,24 +162,29 @@ impl Link for Shm {
         moved
     }
 
+    fn fetch(&mut self, peer: PeerId, address: usize, into: &mut [u8]) -> bool {
+        let incoming = self.incoming.iter_mut().find(|incoming| incoming.peer == peer);
+        incoming.is_some_and(|incoming| incoming.reader.read(address, into))
+    }
+
+    fn can_fetch(&self, peer: PeerId) -> bool {
+        self.neighbours.get(peer).is_some()
+    }
+
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Arm {
         self.armed = true;
         descriptors.push(self.door.bell());
         let mut arm = if self.door.is_expecting() { Arm::PollOnly } else { Arm::Sleep };
         for peer in &self.blocked {
-            match self
-                .neighbours
-                .get_mut(*peer)
-                .and_then(|neighbour| neighbour.ring.as_mut())
-                .map(Producer::ask_for_room)
-            {
-                Some(true) => return Arm::Busy,
-                Some(false) => {}
-                None => arm = Arm::PollOnly,
-            }
+            let ring = self.neighbours.get_mut(*peer).and_then(|neighbour| neighbour.ring.as_mut());
+            arm = arm.max(ring.map_or(Arm::PollOnly, Producer::ask_for_room));
         }
-        let has_frames = self.incoming.iter_mut().any(|incoming| incoming.ring.ask_for_frames());
-        if has_frames || !self.broken.is_empty() { Arm::Busy } else { arm }
+        arm = self
+            .incoming
+            .iter_mut()
+            .map(|incoming| incoming.ring.ask_for_frames())
+            .fold(arm, Arm::max);
+        if self.broken.is_empty() { arm } else { Arm::Busy }
     }
 
     fn drain(&mut self, peer: PeerId, sink: &mut impl Sink) -> bool {
@@ -223,9 +231,6 @@ impl Shm {
 
     #[cold]
     fn poll_thoroughly(&mut self, sink: &mut impl Sink) -> bool {
-        if std::mem::take(&mut self.armed) {
-            self.incoming.iter_mut().for_each(|incoming| incoming.ring.stop_asking());
-        }
         if self.door.has_callers() {
             self.admit(sink);
         }
@@ -234,6 +239,10 @@ impl Shm {
         for incoming in &mut self.incoming {
             incoming.quiet_for = incoming.quiet_for.saturating_add(1);
             moved |= incoming.read(&self.door, sink);
+        }
+        if self.armed && self.incoming.iter().any(|incoming| incoming.quiet_for <= 1) {
+            self.armed = false;
+            self.incoming.iter_mut().for_each(|incoming| incoming.ring.stop_asking());
         }
         self.lively = 0;
         for position in 0..self.incoming.len() {
@@ -248,7 +257,7 @@ impl Shm {
 
     /// Takes the rings that senders have handed over.
     fn admit(&mut self, sink: &mut impl Sink) {
-        while let Some((peer, door, mapping)) = self.door.admit() {
+        while let Some(Caller { peer, door, mapping, reader }) = self.door.admit() {
             match mapping {
                 Ok(mapping) => {
                     self.neighbours.get_or_insert_with(peer, || Neighbour::new(door));
@@ -256,6 +265,7 @@ impl Shm {
                         peer,
                         door,
                         ring: Consumer::new(mapping),
+                        reader,
                         quiet_for: 0,
                     });
                 }

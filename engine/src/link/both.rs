@@ -58,6 +58,14 @@ impl<A: Link, B: Link> Link for Both<A, B> {
         self.0.poll(effort, sink) | self.1.poll(effort, sink)
     }
 
+    fn fetch(&mut self, peer: PeerId, address: usize, into: &mut [u8]) -> bool {
+        self.0.fetch(peer, address, into) || self.1.fetch(peer, address, into)
+    }
+
+    fn can_fetch(&self, peer: PeerId) -> bool {
+        self.0.can_fetch(peer) || self.1.can_fetch(peer)
+    }
+
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Arm {
         self.0.arm(descriptors).max(self.1.arm(descriptors))
     }

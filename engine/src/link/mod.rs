@@ -52,6 +52,17 @@ pub trait Link: Send + Sized + 'static {
     /// Does as [`push`](Self::push), and hands over what has arrived. Returns whether anything had.
     fn poll(&mut self, effort: Effort, sink: &mut impl Sink) -> bool;
 
+    /// Copies from `address` in a peer's memory without that peer's help, where the link
+    /// [can](Self::can_fetch). Returns whether all of `into` was filled.
+    fn fetch(&mut self, _peer: PeerId, _address: usize, _into: &mut [u8]) -> bool {
+        false
+    }
+
+    /// Whether it is worth telling `peer` where a long payload lies.
+    fn can_fetch(&self, _peer: PeerId) -> bool {
+        false
+    }
+
     /// As [`Provider::arm`](tagweave_common::Provider::arm). Room for a blocked frame is work too.
     fn arm(&mut self, descriptors: &mut Vec<RawFd>) -> Arm;
 

@@ -56,6 +56,7 @@ enum Step {
 struct SentMessage {
     envelope: Envelope,
     bytes: Vec<u8>,
+    lent: Vec<u8>,
     synchronous: bool,
     outcome: Option<Result<Status, Fault>>,
 }
@@ -111,8 +112,9 @@ impl World {
     fn send(&mut self, envelope: Envelope, len: usize, synchronous: bool) {
         let (number, from) = (self.sends.len(), envelope.source.index());
         let bytes: Vec<u8> = (0..len).map(|at| (number * 31 + at) as u8).collect();
+        let lent = bytes.clone();
         // SAFETY: the bytes live as long as the engines.
-        let buffer = unsafe { SendBuffer::contiguous(bytes.as_ptr(), len) };
+        let buffer = unsafe { SendBuffer::contiguous(lent.as_ptr(), len) };
         let mode = if synchronous { SendMode::Synchronous } else { SendMode::Standard };
         let sent = self.engines[from].send(&SendOp {
             peer: peer(0),
@@ -126,6 +128,7 @@ impl World {
         self.sends.push(SentMessage {
             envelope,
             bytes,
+            lent,
             synchronous,
             outcome: (sent == Ok(Sent::Done)).then(|| Ok(Status::default())),
         });
@@ -162,7 +165,7 @@ impl World {
 
     fn progress(&mut self, rank: usize) -> bool {
         let mut events = Events::default();
-        let moved = self.engines[rank].progress(Effort::Quick, &mut events);
+        let moved = self.engines[rank].progress(Effort::Thorough, &mut events);
         for envelope in std::mem::take(&mut self.network.lock().unwrap().seen) {
             let message = self.in_flight[envelope.source.index()].pop_front().unwrap();
             assert_eq!(envelope, self.sends[message].envelope, "a message overtook another");
@@ -176,6 +179,10 @@ impl World {
                 &mut self.sends[number].outcome
             };
             assert_eq!(outcome.replace(result), None, "it completed twice");
+            if rank != 0 {
+                // As a program may, now that the send is complete.
+                self.sends[number].lent.fill(0);
+            }
             let matched = self.reference.matches.values().any(|message| *message == number);
             assert!(
                 rank == 0 || !self.sends[number].synchronous || matched,
@@ -304,7 +311,7 @@ proptest! {
     #[test]
     fn no_bytes_from_a_peer_cause_a_panic(
         steps in steps(),
-        frames in prop::collection::vec((0..4u32, 0..4u32, 0..9u8, prop_oneof![0..300u64, any::<u64>()]), 1..20),
+        frames in prop::collection::vec((0..4u32, 0..4u32, 0..11u8, prop_oneof![0..300u64, any::<u64>()]), 1..20),
     ) {
         let mut world = World::new(4 << 10);
         steps.into_iter().for_each(|step| world.step(step));
@@ -332,4 +339,16 @@ fn a_short_send_without_credit_completes_before_its_receive() {
     (0..4).for_each(|_| world.send(envelope, EAGER_LIMIT, false));
     world.settle(&[1]);
     assert!(world.sends.iter().all(|send| send.outcome.is_some()));
+}
+
+#[test]
+fn a_long_message_arrives_while_its_sender_is_away() {
+    let mut world = World::new(1 << 20);
+    world.send(Envelope { cid: RemoteCid(FIRST_CID), source: Rank(1), tag: Tag(0) }, 900, false);
+    world.arrive(1, 0, usize::MAX);
+    world.sweep();
+    (0..5).for_each(|_| _ = world.progress(0));
+    assert!(world.receives[0].outcome.is_some() && world.sends[0].outcome.is_none());
+    world.settle(&[1]);
+    world.check(None);
 }

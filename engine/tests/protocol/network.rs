@@ -86,6 +86,25 @@ impl Link for Simulated {
         moved
     }
 
+    fn fetch(&mut self, _: PeerId, address: usize, into: &mut [u8]) -> bool {
+        // SAFETY: the test keeps every send's bytes, and makes up no address.
+        into.copy_from_slice(unsafe {
+            std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), into.len())
+        });
+        // A real link shows at once what has been written.
+        self.network
+            .lock()
+            .unwrap()
+            .wires
+            .values_mut()
+            .for_each(|wire| wire.arrived = wire.bytes.len());
+        true
+    }
+
+    fn can_fetch(&self, _: PeerId) -> bool {
+        self.me == 1
+    }
+
     fn arm(&mut self, _: &mut Vec<RawFd>) -> Arm {
         Arm::PollOnly
     }
