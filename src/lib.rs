@@ -51,3 +51,7 @@ pub mod provider {
         Both, Decoder, EngineComponent, Flow, Frame, Header, Link, Route, Sink, Written,
     };
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -56,7 +56,9 @@ impl Card {
     const MODE: usize = size_of::<PeerId>();
 
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        (bytes.len() > Self::MODE + 1 && bytes[Self::MODE] <= 1).then(|| Self(bytes.into()))
+        let card =
+            (bytes.len() > Self::MODE + 1 && bytes[Self::MODE] <= 1).then(|| Self(bytes.into()));
+        card.filter(|card| card.owner().is_plausible())
     }
 
     pub fn bytes(&self) -> &[u8] {
