@@ -62,7 +62,7 @@ lint-c: open-mpi
 	    clang-tidy --quiet ompi/c/*.c tests/ompi/*.c ompi/kit/*.c -- $(OMPI_CFLAGS) -D_GNU_SOURCE $$headers
 	headers=$$(ompi/headers debian13) && \
 	    clang-tidy --quiet ompi/c/*.c tests/ompi/sessions.c tests/ompi/deaths.c tests/ompi/gpu/*.c \
-	    -- $(OMPI_CFLAGS) $$headers
+	    -- $(OMPI_CFLAGS) -D_Float16=short $$headers
 
 test-apps: plugin target/mpi4py
 	tools/need python3 iproute2 libucx0 libfabric1 python3-mpi4py python3-numpy hpcc lammps \

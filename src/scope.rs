@@ -6,6 +6,7 @@ use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
 use tagweave_common::{Error, Rank, Result, SendMode, Tag};
 use tagweave_pml::{Core, OpId, Started};
 
@@ -14,11 +15,14 @@ use crate::{Communicator, Data, DataMut, Request, Select};
 /// How long a rank that is failing waits for its peers to take what it has sent.
 const GRACE: Duration = Duration::from_secs(2);
 
+/// It allocates only past the few operations of a halo exchange.
+type Ledger = SmallVec<[OpId; 16]>;
+
 /// Starts operations that all end before [`Communicator::scope`] returns.
 pub struct Scope<'scope, 'env: 'scope> {
     communicator: &'env Communicator,
     /// The operations started here. Those that have been collected no longer bear our mark.
-    started: RefCell<Vec<OpId>>,
+    started: RefCell<Ledger>,
     /// Invariant, as in `std::thread::Scope`, so that no shorter borrow can pass for `'scope`.
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
@@ -184,14 +188,14 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Forgets what has been collected, so that a long-lived scope stays small.
-    fn make_room(&self, started: &mut Vec<OpId>, core: &Core) {
+    fn make_room(&self, started: &mut Ledger, core: &Core) {
         if started.len() >= 1024 {
             self.prune(started, core);
         }
         started.reserve(started.len().max(64));
     }
 
-    fn prune(&self, started: &mut Vec<OpId>, core: &Core) {
+    fn prune(&self, started: &mut Ledger, core: &Core) {
         started.retain(|id| core.is_marked(*id, self.mark()));
         started.sort_unstable();
         started.dedup();

@@ -23,13 +23,22 @@ PATHS = {
     },
 }
 SIZES = [4**power for power in range(14)]
-CURVES = [f"{name}:{size}" for name in ("latency", "stream") for size in SIZES]
-MIXED = """
-    latency:8 latency:100 latency:5000 latency:70001 latency:1500000 unaligned:3001 unaligned:300001
-    cold:2000 cold:200000 synchronous:8 synchronous:20000 probed:8 probed:20000 strided:800
-    strided:800000 stream:8 stream:500 stream:50000 persistent:8 halo:1000 halo:100000
-    overlap:100000 overlap:4000000 reversed:1000 wildcards:1000 allreduce:8
-""".split()
+CURVES = {"latency": SIZES, "stream": SIZES}
+MIXED = {
+    "latency": [8, 100, 5000, 70_001, 1_500_000],
+    "unaligned": [3001, 300_001],
+    "cold": [2000, 200_000],
+    "synchronous": [8, 20_000],
+    "probed": [8, 20_000],
+    "strided": [800, 800_000],
+    "stream": [8, 500, 50_000],
+    "persistent": [8],
+    "halo": [1000, 100_000],
+    "overlap": [100_000, 4_000_000],
+    "reversed": [1000],
+    "wildcards": [1000],
+    "allreduce": [8],
+}
 
 Times = dict[str, dict[str, float]]
 
@@ -60,10 +69,16 @@ def measure(path: str, ranks: int, workloads: list[str], rounds: int) -> Times:
 
 def print_table(path: str, times: Times) -> None:
     peers = [name for name in PATHS[path] if name != "tagweave"]
-    print(f"{path + ', us each':22}" + "".join(f"{name:>11}" for name in PATHS[path]) + "  over the best")
+    print(
+        f"{path + ', us each':22}"
+        + "".join(f"{name:>11}" for name in PATHS[path])
+        + "  over the best"
+    )
     for workload, row in times.items():
         ratio = min(row[name] for name in peers) / row["tagweave"]
-        print(f"{workload:22}" + "".join(f"{time:11.3f}" for time in row.values()) + f"{ratio:15.2f}")
+        print(
+            f"{workload:22}" + "".join(f"{time:11.3f}" for time in row.values()) + f"{ratio:15.2f}"
+        )
     for name in peers:
         mean = geometric_mean(row[name] / row["tagweave"] for row in times.values())
         print(f"geometric mean over {name}: {mean:.2f}")
@@ -87,12 +102,17 @@ def plot(path: str, times: Times, file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", choices=PATHS)
-    parser.add_argument("workloads", nargs="*", default=MIXED, metavar="NAME:ARGUMENT")
+    parser.add_argument("workloads", nargs="*", metavar="NAME:ARGUMENT")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="time every size, and draw it")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE.svg", help="time every size, and draw it"
+    )
     arguments = parser.parse_intermixed_args()
-    workloads = CURVES if arguments.plot else arguments.workloads
+    standard = CURVES if arguments.plot else MIXED
+    workloads = [f"{name}:{size}" for name, sizes in standard.items() for size in sizes]
+    if arguments.workloads and not arguments.plot:
+        workloads = arguments.workloads
     times = measure(arguments.path, arguments.ranks, workloads, arguments.rounds)
     print_table(arguments.path, times)
     if arguments.plot:
