@@ -35,7 +35,7 @@ pub(crate) struct Turns {
 /// The callback of `opal_progress`.
 #[unsafe(no_mangle)]
 extern "C" fn tagweave_progress() -> c_int {
-    let moved = open_layer().is_some_and(|layer| layer.poll(|_| ()).0);
+    let moved = open_layer().is_some_and(|layer| layer.poll(Core::progress, |_| ()).0);
     if moved {
         MOVED_MEANWHILE.set(true);
     }
@@ -48,7 +48,7 @@ extern "C" fn tagweave_progress() -> c_int {
 extern "C" fn tagweave_wait(is_over: extern "C" fn(Opaque) -> bool, wait: Opaque) {
     let (layer, mut waiter) = (layer(), Waiter::default());
     loop {
-        let (moved, ()) = layer.poll(|_| ());
+        let (moved, ()) = layer.poll(Core::spin, |_| ());
         if moved && is_over(wait) {
             return;
         }
@@ -64,7 +64,7 @@ impl Layer {
     pub(crate) fn wait<T>(&self, mut ready: impl FnMut(&mut Core) -> Option<T>) -> T {
         let mut waiter = Waiter::default();
         loop {
-            match self.poll(&mut ready) {
+            match self.poll(Core::spin, &mut ready) {
                 (_, Some(answer)) => return answer,
                 (moved, None) => self.pause(&mut waiter, moved, || false),
             };
@@ -81,9 +81,13 @@ impl Layer {
     /// Moves messages once, lets `look` see the result, and completes the requests that have
     /// ended. Also returns whether anything moved.
     #[inline(always)]
-    fn poll<T>(&self, look: impl FnOnce(&mut Core) -> T) -> (bool, T) {
+    fn poll<T>(
+        &self,
+        advance: impl FnOnce(&mut Core) -> bool,
+        look: impl FnOnce(&mut Core) -> T,
+    ) -> (bool, T) {
         let mut core = self.pml.lock();
-        let moved = core.progress();
+        let moved = advance(&mut core);
         let seen = look(&mut core);
         if !core.has_finished() {
             return (moved, seen);

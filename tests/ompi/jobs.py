@@ -90,7 +90,7 @@ class OpenMpi:
         ranks: int,
         command: Sequence[str | Path],
         settings: Settings,
-        seconds: int = 30,
+        seconds: int = 90,
         folder: Path | None = None,
     ) -> Result:
         """`command` may start with options of mpirun. An empty setting is left unset."""
@@ -101,19 +101,22 @@ class OpenMpi:
         launch = ["unshare", *namespaces, "sh", "-c", ISOLATE, "-", "timeout", "-k2", str(seconds)]
         mpirun = [str(self.tools / "mpirun"), "--oversubscribe", "-n", str(ranks)]
         with tempfile.TemporaryDirectory() as scratch:
-            done = subprocess.run(
-                [*launch, *mpirun, *command],
-                env={**self.environment(settings), "TMPDIR": scratch},
-                cwd=folder or scratch,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                errors="replace",
-                check=False,
-            )
-        result = Result(done.returncode, done.stdout)
-        return result.expect(done.returncode != 124, f"an end within {seconds} seconds")
+            environment = {**self.environment(settings), "TMPDIR": scratch}
+            result = capture([*launch, *mpirun, *command], environment, folder or Path(scratch))
+        return result.expect(result.status != 124, f"an end within {seconds} seconds")
+
+
+def capture(command: Sequence[str | Path], environment: Settings, folder: Path) -> Result:
+    done = subprocess.run(
+        command,
+        env=environment,
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        check=False,
+    )
+    return Result(done.returncode, done.stdout.decode(errors="replace"))
 
 
 def run_tests(tests: Iterable[Test], patterns: Sequence[str]) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from jobs import PROVIDERS, OpenMpi, Result, Settings, Test, run_tests
+from jobs import PROVIDERS, OpenMpi, Result, Settings, Test, capture, run_tests
 
 HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
 DEATHS = ("death_in_receive", "death_in_wait", "death_in_send")
 
 
@@ -36,6 +37,7 @@ class Suite:
                 yield f"{provider} windows on callbacks", callbacks
         narrow = {"mtl_ofi_provider_include": "shm", "pml_tagweave_mtl_ofi_tag_mode": "ofi_tag_2"}
         if not self.mpi.is_5:
+            yield "the kit on two hosts", self.kit_runs_on_two_hosts
             yield "ofi tags", partial(self.passes, "ofi", "tags", 2, narrow)
         for test in (
             self.parameters_are_listed,
@@ -69,13 +71,23 @@ class Suite:
         result.says("rank 0 passed").says("rank 2 passed").carried_by(provider, 2)
 
     def copies_device_memory(self, provider: str) -> None:
-        headers = subprocess.check_output([HERE / "../../ompi/headers", "debian13"], text=True)
+        headers = subprocess.check_output([ROOT / "ompi/headers", "debian13"], text=True)
         gpu = self.mpi.components / "mca_accelerator_simulated.so"
         self.mpi.compile([HERE / "gpu/accelerator.c"], gpu, "-shared", "-fPIC", *headers.split())
         try:
             self.passes(provider, "gpu", 2, {"btl": "self"})
         finally:
             gpu.unlink()
+
+    def kit_runs_on_two_hosts(self) -> None:
+        pairs, hosts = self.program.with_name("pairs"), HERE.parent / "launchers"
+        self.mpi.compile([ROOT / "ompi/kit/pairs.c"], pairs)
+        command: list[str | Path] = [hosts / "cluster", "timeout", "-k2", "90"]
+        command += [ROOT / "ompi/kit/compare", self.mpi.tools / "mpirun", "--bind-to", "none"]
+        command += ["--mca", "plm_rsh_agent", hosts / "agent", "--mca", "mpi_yield_when_idle", "1"]
+        command += ["--host", "alpha:2,beta:1", pairs, "0.01"]
+        result = capture(command, self.mpi.environment({"pml": ""}), pairs.parent).succeeded()
+        result.says("tagweave on shm,tcp").says(r"alpha:0-beta:2 +[\d.]+ / [\d.]+")
 
     def brief(self, settings: Settings, *options: str) -> Result:
         return self.launch("persistent_requests_start_again_and_again", 2, settings, *options)
