@@ -129,7 +129,7 @@ bool bridge_has_unacknowledged_failure(uint32_t comm);
 void bridge_report_failure(struct peer peer);
 _Noreturn void bridge_abort(void);
 /* Gives the other components a turn. Says whether one of them must be polled without a pause. */
-bool bridge_progress_others(void);
+bool bridge_progress_others(bool may_yield);
 
 void bridge_succeed(struct request *request, int source, int tag, size_t len);
 void bridge_fail(struct request *request, const struct outcome *outcome);

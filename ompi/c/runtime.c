@@ -101,8 +101,11 @@ void bridge_abort(void) {
 
 /* Where the fabric has no remote memory access, the target of a one-sided call serves it by
  * polling. The table's first entry is MPI_WIN_NULL. */
-bool bridge_progress_others(void) {
+bool bridge_progress_others(bool may_yield) {
+    /* The switch is the whole process's, so it is left alone when there are threads. */
+    bool muted = !may_yield && !opal_using_threads() && opal_progress_set_yield_when_idle(false);
     opal_progress();
+    if (muted) opal_progress_set_yield_when_idle(true);
     return ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1;
 }
 

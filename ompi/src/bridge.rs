@@ -123,7 +123,7 @@ unsafe extern "C" {
     pub(crate) safe fn bridge_has_unacknowledged_failure(comm: u32) -> bool;
     pub(crate) safe fn bridge_report_failure(peer: PeerId);
     pub(crate) safe fn bridge_abort() -> !;
-    pub(crate) safe fn bridge_progress_others() -> bool;
+    pub(crate) safe fn bridge_progress_others(may_yield: bool) -> bool;
 
     pub(crate) fn bridge_succeed(request: Opaque, source: i32, tag: i32, len: usize);
     pub(crate) fn bridge_fail(request: Opaque, outcome: &Outcome);

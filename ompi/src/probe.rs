@@ -26,7 +26,7 @@ extern "C" fn tagweave_probe(
             return Some(layer.wait(&mut attempt));
         }
         // Programs poll with probes, and all components count on that for their progress.
-        layer.progress_everything();
+        layer.progress_everything(true);
         attempt(&mut layer.pml.lock())
     });
     match answer {

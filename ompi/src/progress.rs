@@ -72,9 +72,9 @@ impl Layer {
     }
 
     /// Gives every component a turn, this one included. Returns whether a message of ours moved.
-    pub(crate) fn progress_everything(&self) -> bool {
+    pub(crate) fn progress_everything(&self, may_yield: bool) -> bool {
         self.turns.polls.store(0, Relaxed);
-        self.turns.restless.store(bridge_progress_others(), Relaxed);
+        self.turns.restless.store(bridge_progress_others(may_yield), Relaxed);
         MOVED_MEANWHILE.replace(false)
     }
 
@@ -122,7 +122,8 @@ impl Layer {
             waiter.pause(&self.pml, moved, None);
             return false;
         }
-        let moved = self.progress_everything() | moved;
+        // The waiter knows better when to yield: to a process that computes, it costs a time slice.
+        let moved = self.progress_everything(false) | moved;
         if is_over() {
             return true;
         }

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
@@ -39,7 +38,7 @@ class Apps:
         provider: str,
         ranks: int,
         command: Sequence[str | Path],
-        inputs: dict[str, Path],
+        inputs: dict[str, str],
         outputs: str = "none",
     ) -> Result:
         """Runs in a new folder. The files that match `outputs` count as output."""
@@ -48,8 +47,8 @@ class Apps:
         )
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            for copy, original in inputs.items():
-                shutil.copy(original, folder / copy)
+            for file_name, text in inputs.items():
+                (folder / file_name).write_text(text)
             result = self.mpi.run(ranks, command, settings, 15 * MINUTES, folder)
             files = [f"{file.name}:\n{file.read_text()}" for file in sorted(folder.glob(outputs))]
         result = Result(result.status, "\n".join([result.output, *files]))
@@ -77,7 +76,7 @@ class Apps:
         print(f"        {len(passed)} passes on all ranks, and {len(expected)} on ob1")
 
     def hpcc(self, provider: str) -> None:
-        inputs = {"hpccinf.txt": Path("/usr/share/doc/hpcc/examples/_hpccinf.txt")}
+        inputs = {"hpccinf.txt": Path("/usr/share/doc/hpcc/examples/_hpccinf.txt").read_text()}
         result = self.run(provider, 4, ["hpcc"], inputs, "hpccoutf.txt").succeeded()
         result.says("\nSuccess=1\n").says("\nMPIRandomAccess_Errors=0\n").says("PASSED")
         result.expect("FAILED" not in result.output, "no failed check")
@@ -100,7 +99,9 @@ class Apps:
     def scalapack(self, provider: str) -> None:
         folder = next(Path("/usr/lib").glob("*/scalapack/openmpi-tests"))
         for program, data in SCALAPACK.items():
-            result = self.run(provider, 4, [folder / program], {data: folder / data}).succeeded()
+            # The condition estimator branches on an unset value, and deadlocks on any MPI.
+            text = re.sub(r"(?m)^T(?=.*Cond\. Est)", "F", (folder / data).read_text())
+            result = self.run(provider, 4, [folder / program], {data: text}).succeeded()
             result.says(r"[1-9]\d* tests completed and passed").says(
                 " 0 tests completed and failed"
             )

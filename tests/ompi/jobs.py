@@ -75,6 +75,7 @@ class OpenMpi:
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             "OMPI_CC": os.environ.get("CC", "cc"),
+            "OPENBLAS_NUM_THREADS": "1",
             "UCX_TLS": "sm,self",
             **{f"OMPI_MCA_{name}": value for name, value in everything.items() if value},
         }
