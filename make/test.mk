@@ -17,10 +17,10 @@ lint: lint-c
 	shellcheck $(SHELL_SCRIPTS)
 
 lint-python:
-	tools=$$(tools/conda-env python-tools ruff mypy matplotlib-base)/bin && \
+	tools=$$(tools/conda-env python-tools ruff=0.16 mypy=1.20 matplotlib-base=3.11)/bin && \
 	    $$tools/ruff check $(PYTHON_FOLDERS) && $$tools/ruff format --check $(PYTHON_FOLDERS) && \
 	    $$tools/mypy --strict --cache-dir target/mypy $(PYTHON_FOLDERS)
 
 test-crates:
-	tools/need libpmix2 libucx0 libfabric1 openmpi-bin libopenmpi-dev iproute2
+	tools/need libpmix2 libucx0 libfabric1 openmpi-bin libopenmpi-dev iproute2 bsdutils
 	cargo test --workspace

@@ -200,7 +200,7 @@ impl<'a> Packet<'a> {
             4 => Self::Goodbye,
             _ => return None,
         };
-        Some((from, packet))
+        from.is_plausible().then_some((from, packet))
     }
 }
 

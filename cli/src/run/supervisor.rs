@@ -62,6 +62,7 @@ pub(super) fn supervise(launch: &Launch, registry: &Registry) -> Result<u8> {
         alive: Vec::new(),
         finished: Vec::new(),
         failures: Vec::new(),
+        write_failure: None,
         status: None,
         stopping: false,
         interrupted: false,
@@ -72,7 +73,10 @@ pub(super) fn supervise(launch: &Launch, registry: &Registry) -> Result<u8> {
     supervisor.start_ranks(&spawner, &launch.programs)?;
     supervisor.await_ranks();
     supervisor.await_output();
-    Ok(supervisor.status.unwrap_or(0))
+    match supervisor.write_failure {
+        Some(cause) => Err(Error::system("write the job's output", cause)),
+        None => Ok(supervisor.status.unwrap_or(0)),
+    }
 }
 
 enum Event {
@@ -111,6 +115,8 @@ struct Supervisor {
     finished: Vec<u32>,
     /// Failures that will end the job once it is clear which came first.
     failures: Vec<Failure>,
+    /// Why output was lost. It is told last, since the other pump may have ended by then.
+    write_failure: Option<io::Error>,
     /// The status of the first failure.
     status: Option<u8>,
     stopping: bool,
@@ -214,7 +220,7 @@ impl Supervisor {
                         self.stop(Signal::TERM, status_of(Signal::PIPE));
                     }
                     Err(cause) => {
-                        self.output.remark(&format!("cannot write the job's output: {cause}"));
+                        self.write_failure = Some(cause);
                         self.stop(Signal::TERM, 1);
                     }
                 }

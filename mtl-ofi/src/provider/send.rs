@@ -14,6 +14,8 @@ pub struct Sending {
     buffer: SendBuffer,
     /// How many of the bytes that the receiver wants have not left, once it has said.
     unsent: Option<usize>,
+    /// What it has asked for so far, and of how much. Any other pull would count bytes twice.
+    asked: Option<(u64, u64)>,
 }
 
 /// Something that waits for room or for an address. Nothing to the same peer overtakes it.
@@ -63,7 +65,7 @@ impl OfiProvider {
     }
 
     fn announce(&mut self, &SendOp { peer, envelope, buffer, token, .. }: &SendOp) {
-        let send = self.sends.insert(Sending { peer, token, buffer, unsent: None });
+        let send = self.sends.insert(Sending { peer, token, buffer, unsent: None, asked: None });
         let piece = self.piece_limit(buffer.as_slice().is_some());
         let announcement = Announcement {
             envelope,
@@ -90,9 +92,15 @@ impl OfiProvider {
         let Some(sending) = self.sends.get_mut(send).filter(|sending| sending.peer == from) else {
             return;
         };
-        if pull.end > pull.total || pull.total > sending.buffer.len() as u64 {
+        let follows = sending.asked.unwrap_or((0, pull.total)) == (pull.start, pull.total);
+        let advances = pull.start < pull.end || pull.total == 0;
+        if !(follows && advances)
+            || pull.end > pull.total
+            || pull.total > sending.buffer.len() as u64
+        {
             return;
         }
+        sending.asked = Some((pull.end, pull.total));
         sending.unsent.get_or_insert(pull.total as usize);
         if pull.total == 0 {
             self.piece_sent(send, 0);

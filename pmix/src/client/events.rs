@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
+use std::thread;
+use std::time::Duration;
 
 use tagweave_common::{Error, Loss, PeerId, Rank, Result};
 use tagweave_pmix_sys as sys;
@@ -22,6 +24,9 @@ const CODES: &[sys::pmix_status_t] = &[
     sys::PMIX_ERR_PROC_KILLED_BY_CMD,
     sys::PMIX_ERR_PROC_TERM_WO_SYNC,
 ];
+
+/// How long a collective call that PMIx has failed waits for the launcher to say why.
+const NEWS_DELAY: Duration = Duration::from_secs(2);
 
 /// News from the launcher.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,11 +79,20 @@ impl Client {
     ) {
         let Some(ticket) = self.0.watch.enrol(Waiter { members, done }) else { return };
         let client = self.clone();
-        let answered = move |answer: Answer| {
+        let conclude = move |answer: Answer| {
             let waiter = lock(&client.0.watch.state).waiting.remove(&ticket);
             if let Some(Waiter { done, .. }) = waiter {
                 done(answer.map_err(|status| client.library().error(doing, status)));
             }
+        };
+        // PMIx notices a member's end before the launcher does, and does not say whose it was. A
+        // rank that failed on that word alone could exit first, and be blamed.
+        let answered = move |answer: Answer| match answer {
+            Ok(_) => conclude(answer),
+            Err(status) => drop(thread::spawn(move || {
+                thread::sleep(NEWS_DELAY);
+                conclude(Err(status));
+            })),
         };
         call(self.0.connection, Box::new(answered));
     }
