@@ -96,15 +96,15 @@ impl Pml {
             return Some(answer);
         }
         loop {
-            let moved = core.spin();
-            let answer = if waiter.has_slept() && deadline.is_none() && !self.core.is_shared() {
+            let moved = core.spin_up_to(waiter.next_burst(self));
+            let stranded = waiter.has_slept() && deadline.is_none() && !self.core.is_shared();
+            if stranded {
                 core.set_stranded(true);
-                let answer = ready(&mut core);
+            }
+            let answer = ready(&mut core);
+            if stranded {
                 core.set_stranded(false);
-                answer
-            } else {
-                ready(&mut core)
-            };
+            }
             if let Some(answer) = answer {
                 return Some(answer);
             }
@@ -128,10 +128,16 @@ impl Pml {
     #[inline(never)]
     pub fn wait_for(&self, id: OpId) {
         let abort = AbortOnUnwind;
-        self.wait(|core| {
-            core.fail_if_stranded([id]);
-            core.is_done(id).then_some(())
-        });
+        self.wait(
+            #[inline(always)]
+            |core| {
+                if core.is_done(id) {
+                    return Some(());
+                }
+                core.fail_if_stranded([id]);
+                None
+            },
+        );
         std::mem::forget(abort);
     }
 

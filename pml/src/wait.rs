@@ -13,6 +13,8 @@ use crate::parameters::SPIN;
 
 /// Polls between two looks at the clock.
 const POLLS_PER_LOOK: u32 = 64;
+/// Polls in a row under the lock. It divides `POLLS_PER_LOOK`, and is a power of two.
+const BURST: u32 = 16;
 /// Most messages come within this time, so no system call is made before it.
 const PURE_SPIN: Duration = Duration::from_micros(20);
 /// A yield that took longer than this ran another thread.
@@ -97,6 +99,16 @@ impl Waiter {
     #[inline]
     pub fn has_slept(&self) -> bool {
         self.sleeps > 0
+    }
+
+    /// How many polls to make before the next pause.
+    #[inline(always)]
+    pub(crate) fn next_burst(&mut self, pml: &Pml) -> u32 {
+        if self.has_slept() || pml.pace.crowded.load(Relaxed) {
+            return 1;
+        }
+        self.polls |= BURST - 1;
+        BURST
     }
 
     #[cold]

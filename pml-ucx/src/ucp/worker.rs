@@ -138,13 +138,13 @@ impl Worker {
     #[inline]
     pub fn take_completions(&self, completions: &mut Vec<Completion>) -> bool {
         let mut finished = self.requests.finished.borrow_mut();
-        match finished[..] {
-            [] => return false,
-            [only] => completions.push(only),
-            ref several => completions.extend_from_slice(several),
+        let any = !finished.is_empty();
+        if any && completions.is_empty() {
+            std::mem::swap(completions, &mut finished);
+        } else if any {
+            completions.append(&mut finished);
         }
-        finished.clear();
-        true
+        any
     }
 
     #[inline]

@@ -132,7 +132,8 @@ impl Core {
 
     fn next_control(&mut self) -> bool {
         let cid = self.layout.control_cid();
-        let pattern = Pattern { cid, source: None, tag: TagFilter::Exactly(Tag(0)) };
+        // An exact pattern is a hash lookup in every provider, however many messages wait.
+        let pattern = Pattern { cid, source: Some(Rank(0)), tag: TagFilter::Exactly(Tag(0)) };
         while self.control.receiving == Receiving::Nothing
             && let Ok(Some(found)) = self.provider.claim(&pattern, None)
         {

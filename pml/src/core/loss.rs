@@ -221,11 +221,15 @@ impl Core {
 
     /// Fails the first of `awaited` if all are any-source receives that nobody is left to send to.
     /// A wait calls this with what it waits for.
-    #[inline]
+    #[inline(always)]
     pub fn fail_if_stranded(&mut self, awaited: impl IntoIterator<Item = OpId>) {
-        if !self.losses.stranded {
-            return;
+        if self.losses.stranded {
+            self.fail_if_deserted(awaited);
         }
+    }
+
+    #[cold]
+    fn fail_if_deserted(&mut self, awaited: impl IntoIterator<Item = OpId>) {
         let deserter = |id| {
             let operation = &self.operations[id];
             let is_wildcard = operation.peer.is_none() && is_unmatched_receive(operation);

@@ -147,8 +147,19 @@ impl Core {
     /// As [`progress`](Self::progress), for a caller that keeps polling until something happens.
     #[inline]
     pub fn spin(&mut self) -> bool {
-        let mut moved = self.poll(Effort::Quick);
-        self.polls += if moved { 1 } else { EMPTY_POLL };
+        self.spin_up_to(1)
+    }
+
+    /// Polls until something moves, at most `polls` times. The tighter this loop, the sooner a
+    /// message is seen.
+    #[inline(always)]
+    pub(crate) fn spin_up_to(&mut self, polls: u32) -> bool {
+        let (provider, events) = (&mut *self.provider, &mut self.events);
+        let empty = (0..polls)
+            .take_while(|_| !provider.progress(Effort::Quick, events) && events.is_empty())
+            .count() as u32;
+        let mut moved = self.read_events() | (empty < polls);
+        self.polls += 1 + empty * EMPTY_POLL;
         if self.polls >= THOROUGH_AT {
             moved |= self.progress_thoroughly();
         } else if self.peers.has_backlog() || self.exchanges.is_active() || self.inbox.has_news() {
@@ -166,10 +177,9 @@ impl Core {
     }
 
     #[inline(always)]
-    fn poll(&mut self, effort: Effort) -> bool {
-        let moved = self.provider.progress(effort, &mut self.events);
+    fn read_events(&mut self) -> bool {
         if self.events.is_empty() {
-            return moved;
+            return false;
         }
         for position in 0..self.events.completions.len() {
             match self.events.completions[position] {
@@ -192,7 +202,10 @@ impl Core {
     fn progress_thoroughly(&mut self) -> bool {
         let now = coarse_now();
         (self.polls, self.last_thorough) = (0, now);
-        let moved = self.poll(Effort::Thorough) | self.do_chores() | self.read_control();
+        let moved = self.provider.progress(Effort::Thorough, &mut self.events)
+            | self.read_events()
+            | self.do_chores()
+            | self.read_control();
         if now - self.last_tick >= TICK {
             self.last_tick = now;
             self.empty_closed_comms();
