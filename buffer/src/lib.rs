@@ -62,6 +62,12 @@ impl SendBuffer {
         Self { base: source.cast(), len, pack: Some(pack::<P>) }
     }
 
+    /// A copy, made one [`field`] at a time.
+    #[inline(always)]
+    pub fn by_fields(&self) -> Self {
+        Self { base: field(&self.base), len: field(&self.len), pack: field(&self.pack) }
+    }
+
     /// The length of the message in bytes.
     #[inline]
     pub fn len(&self) -> usize {
@@ -142,6 +148,16 @@ impl RecvBuffer {
         Self { base: target.cast(), capacity, unpack: Some(unpack::<U>) }
     }
 
+    /// A copy, made one [`field`] at a time.
+    #[inline(always)]
+    pub fn by_fields(&self) -> Self {
+        Self {
+            base: field(&self.base),
+            capacity: field(&self.capacity),
+            unpack: field(&self.unpack),
+        }
+    }
+
     /// How many bytes fit.
     #[inline]
     pub fn capacity(&self) -> usize {
@@ -172,6 +188,17 @@ impl RecvBuffer {
             }
         }
     }
+}
+
+/// Reads one field with a load of its own width.
+///
+/// Left alone, the compiler copies neighbouring fields with one wide load. If they have just been
+/// stored one by one, that load waits until every earlier store has reached the cache, and after
+/// a send those include stores to lines that the receiver holds.
+#[inline(always)]
+pub fn field<T: Copy>(field: &T) -> T {
+    // SAFETY: a reference is valid to read.
+    unsafe { ptr::read_volatile(field) }
 }
 
 /// `memcpy` without the call for a few words, where the call costs more than the copy.

@@ -29,7 +29,7 @@ pub(crate) struct Overdue(Vec<(u32, u8)>);
 
 impl Locations {
     pub(crate) fn note(&mut self, header: Header) {
-        self.0.insert(header.send, header.len());
+        self.0.insert(header.send(), header.len());
     }
 
     pub(crate) fn forget(&mut self, send: u32) -> Option<usize> {

@@ -1,16 +1,15 @@
 //! What travels on a link: a fixed header, and for some kinds a body.
 
 use bytemuck::{Pod, Zeroable};
-use tagweave_common::{Envelope, RemoteCid, SendBuffer};
+use tagweave_common::{Envelope, Rank, RemoteCid, SendBuffer, Tag, field};
 
 /// The start of a frame. A link copies it as bytes, and needs only [`body_len`](Self::body_len).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Header {
-    /// The match bits of a message.
-    pub(crate) envelope: Envelope,
-    /// The slot of the send that an answer is for.
-    pub(crate) send: u32,
+    /// A message's match bits, and after them the slot of the send that an answer is for.
+    cid_and_source: u64,
+    tag_and_send: u64,
     /// The kind in the low byte, and a length above it.
     word: u64,
 }
@@ -45,6 +44,16 @@ impl Header {
     /// Its size in bytes.
     pub const LEN: usize = size_of::<Self>();
 
+    /// A copy, made one [`field`] at a time.
+    #[inline(always)]
+    pub fn by_fields(&self) -> Self {
+        Self {
+            cid_and_source: field(&self.cid_and_source),
+            tag_and_send: field(&self.tag_and_send),
+            word: field(&self.word),
+        }
+    }
+
     /// How many bytes of body follow.
     #[inline]
     pub fn body_len(&self) -> usize {
@@ -53,7 +62,26 @@ impl Header {
 
     #[inline]
     pub(crate) fn new(kind: Kind, envelope: Envelope, send: u32, len: usize) -> Self {
-        Self { envelope, send, word: (len as u64) << 8 | kind as u64 }
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        Self {
+            cid_and_source: pair(envelope.cid.0, envelope.source.0),
+            tag_and_send: pair(envelope.tag.0 as u32, send),
+            word: (len as u64) << 8 | kind as u64,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn envelope(&self) -> Envelope {
+        Envelope {
+            cid: RemoteCid(self.cid_and_source as u32),
+            source: Rank((self.cid_and_source >> 32) as u32),
+            tag: Tag(self.tag_and_send as i32),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn send(&self) -> u32 {
+        (self.tag_and_send >> 32) as u32
     }
 
     /// A frame about a message that has been matched. The receiver's slot takes the CID's place.
@@ -86,7 +114,7 @@ impl Header {
     }
 
     pub(crate) fn transfer(&self) -> u32 {
-        self.envelope.cid.0
+        self.cid_and_source as u32
     }
 }
 

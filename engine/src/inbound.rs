@@ -108,8 +108,8 @@ impl Sink for Protocol {
         receive.buffer.as_mut_slice()?.get_mut(*arrived..end).filter(|window| !window.is_empty())
     }
 
-    fn filled(&mut self, peer: PeerId, count: usize) {
-        self.land(peer, count, |_, _| {});
+    fn filled(&mut self, peer: PeerId, count: usize) -> Flow {
+        self.land(peer, count, |_, _| {})
     }
 
     fn flushed(&mut self, peer: PeerId) {
@@ -165,10 +165,10 @@ impl Protocol {
 
     #[inline(always)]
     fn take_whole_message(&mut self, peer: PeerId, header: Header, body: &[u8]) -> Flow {
-        match self.posted.take(&header.envelope) {
+        match self.posted.take(&header.envelope()) {
             Some(Receive { mut buffer, token }) => {
                 buffer.write(0, body);
-                self.finish(token, status(&header.envelope, body.len()))
+                self.finish(token, status(&header.envelope(), body.len()))
             }
             None => self.store_whole_message(peer, header, body),
         }
@@ -194,7 +194,7 @@ impl Protocol {
         match header.kind() {
             Some(Kind::Eager | Kind::EagerSynchronous) => {
                 let due = self.pool.redeem(&mut state.account, header.len());
-                let receive = self.posted.take(&header.envelope);
+                let receive = self.posted.take(&header.envelope());
                 let flow = self.begin_eager(peer, header, receive, body);
                 if due {
                     self.top_up(peer);
@@ -222,11 +222,11 @@ impl Protocol {
         let len = header.len();
         let slot = self.transfers.insert(Transfer {
             peer,
-            status: status(&header.envelope, len),
+            status: status(&header.envelope(), len),
             expected: len,
             arrived: 0,
             accepted: None,
-            synchronous: (header.kind() == Some(Kind::EagerSynchronous)).then_some(header.send),
+            synchronous: (header.kind() == Some(Kind::EagerSynchronous)).then_some(header.send()),
             // The length is the peer's word, so it reserves no more than credit could cover.
             target: receive.map_or_else(
                 || Target::Store(Vec::with_capacity(len.min(self.pool.budget() / 4))),
@@ -261,26 +261,29 @@ impl Protocol {
 
     fn take_offer(&mut self, peer: PeerId, header: Header) {
         let (status, starved) = (
-            status(&header.envelope, header.len()),
+            status(&header.envelope(), header.len()),
             header.kind() == Some(Kind::OfferWithoutCredit),
         );
         if starved {
             self.top_up(peer);
         }
-        if let Some(receive) = self.posted.take(&header.envelope) {
-            self.accept(peer, header.send, status, Target::Receive(receive));
+        if let Some(receive) = self.posted.take(&header.envelope()) {
+            self.accept(peer, header.send(), status, Target::Receive(receive));
         } else if starved && status.len <= FETCH_LIMIT && self.pool.has_room_for(status.len) {
             let slot = self.accept(
                 peer,
-                header.send,
+                header.send(),
                 status,
                 Target::Store(Vec::with_capacity(status.len)),
             );
             self.keep(header, Payload::Stored(slot));
         } else {
             self.unexpected.push(
-                header.envelope,
-                Message { len: status.len, payload: Payload::Offered { peer, send: header.send } },
+                header.envelope(),
+                Message {
+                    len: status.len,
+                    payload: Payload::Offered { peer, send: header.send() },
+                },
             );
         }
     }
@@ -309,7 +312,7 @@ impl Protocol {
     #[inline]
     fn keep(&mut self, header: Header, payload: Payload) {
         self.pool.hold(header.len());
-        self.unexpected.push(header.envelope, Message { len: header.len(), payload });
+        self.unexpected.push(header.envelope(), Message { len: header.len(), payload });
     }
 
     #[cold]

@@ -6,7 +6,9 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use tagweave_common::{Fault, PeerId, SendBuffer, SendMode, SendOp, Sent, Status, Token};
+use tagweave_common::{
+    Envelope, Fault, PeerId, SendBuffer, SendMode, SendOp, Sent, Status, Token, field,
+};
 
 use crate::frame::Kind;
 use crate::protocol::Protocol;
@@ -38,7 +40,13 @@ pub(crate) struct Awaiting {
 impl Protocol {
     #[inline(always)]
     pub(crate) fn send(&mut self, link: &mut impl Link, send: &SendOp) -> Result<Sent, Fault> {
-        let &SendOp { peer, envelope, buffer, mode, awaited, .. } = send;
+        let &SendOp { envelope: Envelope { ref cid, ref source, ref tag }, mode, awaited, .. } =
+            send;
+        let peer = PeerId { job: field(&send.peer.job), index: field(&send.peer.index) };
+        let (envelope, buffer) = (
+            Envelope { cid: field(cid), source: field(source), tag: field(tag) },
+            send.buffer.by_fields(),
+        );
         let state = self.peers.get_mut(peer).ok_or(Fault::PeerLost(peer))?;
         let short = buffer.len() <= state.eager_limit;
         let kind = match (short && state.account.spend(buffer.len()), mode) {
@@ -151,7 +159,7 @@ impl Protocol {
 
     /// Handles [`Kind::Accept`] and [`Kind::Matched`].
     pub(crate) fn take_answer(&mut self, peer: PeerId, header: Header) {
-        let slot = header.send as usize;
+        let slot = header.send() as usize;
         let is_meant = |send: &Awaiting| {
             send.peer == peer && send.listening && header.len() <= send.buffer.len()
         };

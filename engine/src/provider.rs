@@ -99,8 +99,9 @@ impl<L: Link> Provider for Engine<L> {
 
     fn receive(
         &mut self,
-        &RecvOp { ref pattern, buffer, token, .. }: &RecvOp,
+        &RecvOp { ref pattern, ref buffer, token, .. }: &RecvOp,
     ) -> Result<Received, Fault> {
+        let buffer = buffer.by_fields();
         match self.protocol.unexpected.take(pattern) {
             Some(waiting) => self.deliver(waiting, Receive { buffer, token }),
             None => Ok(Received::Posted(Handle(

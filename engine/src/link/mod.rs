@@ -120,7 +120,7 @@ pub trait Sink {
     fn window(&mut self, peer: PeerId) -> Option<&mut [u8]>;
 
     /// This many bytes have been put in the [`window`](Self::window).
-    fn filled(&mut self, peer: PeerId, count: usize);
+    fn filled(&mut self, peer: PeerId, count: usize) -> Flow;
 
     /// Every frame that was held for `peer` has left the process.
     fn flushed(&mut self, peer: PeerId);

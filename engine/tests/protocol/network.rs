@@ -131,16 +131,15 @@ impl<S: Sink> Sink for Witness<'_, S> {
             return self.0.body(peer, bytes);
         };
         window[..bytes.len()].copy_from_slice(bytes);
-        self.0.filled(peer, bytes.len());
-        Flow::More
+        self.0.filled(peer, bytes.len())
     }
 
     fn window(&mut self, peer: PeerId) -> Option<&mut [u8]> {
         self.0.window(peer)
     }
 
-    fn filled(&mut self, peer: PeerId, count: usize) {
-        self.0.filled(peer, count);
+    fn filled(&mut self, peer: PeerId, count: usize) -> Flow {
+        self.0.filled(peer, count)
     }
 
     fn flushed(&mut self, peer: PeerId) {

@@ -10,17 +10,19 @@ use std::time::Instant;
 
 use tagweave_common::SendBuffer;
 
-pub(crate) use self::processor::{OVERWRITE_FROM, prefetch_to_read, prefetch_to_write};
+pub(crate) use self::processor::{OVERWRITE_FROM, overwrite, prefetch_to_read, prefetch_to_write};
 
 /// Each piece costs its reader a cache miss on a slot, and no piece is read before it is whole.
-const SHORTEST_PIECE: usize = 8 << 10;
+pub(crate) const SHORTEST_PIECE: usize = 8 << 10;
 const LONGEST_PIECE: usize = 32 << 10;
 /// Shorter pieces are neither timed nor streamed: the clock and the fence would show.
 const LONG: usize = 16 << 10;
-/// One long piece in this many is timed.
-const SAMPLING: u32 = 2;
+/// One long piece in this many is timed, since reading the clock stalls the copies around it.
+const SAMPLING: u32 = 7;
+/// The laps of the ring in a period. The first still shows the way before, and is not counted.
+const LAPS: usize = 4;
 /// How many periods pass between two trials of the other way.
-const PATIENCE: std::ops::RangeInclusive<u32> = 4..=128;
+const PATIENCE: std::ops::RangeInclusive<u32> = 4..=64;
 
 /// The length of the pieces of a body.
 pub(crate) fn piece_len(body_len: usize, ring_len: u32) -> u32 {
@@ -32,8 +34,10 @@ pub(crate) fn piece_len(body_len: usize, ring_len: u32) -> u32 {
 pub(crate) struct Strategy {
     streaming: bool,
     meter: Meter,
-    readers_cost: u32,
-    /// A period is two laps of the ring. The first still shows the way before, and is not counted.
+    /// The sum and the number of the costs that the reader has reported in this period.
+    readers_costs: (u64, u64),
+    last_heard: u32,
+
     lap: usize,
     copied: usize,
     phase: Phase,
@@ -52,7 +56,8 @@ impl Strategy {
         Self {
             streaming: false,
             meter: Meter::default(),
-            readers_cost: 0,
+            readers_costs: (0, 0),
+            last_heard: 0,
             lap: ring_len as usize,
             copied: 0,
             phase,
@@ -67,24 +72,26 @@ impl Strategy {
             return body.read(offset, piece);
         };
         if bytes.len() < LONG {
-            return processor::overwrite(piece, bytes);
+            return overwrite(piece, bytes);
         }
-        let copy = if self.streaming { processor::stream } else { processor::overwrite };
+        let copy = if self.streaming { processor::stream } else { overwrite };
         self.meter.time(bytes.len(), || copy(piece, bytes));
         let before = self.copied;
         self.copied += bytes.len();
-        if before / self.lap != self.copied / self.lap {
-            let cost = self.meter.take_cost().saturating_add(self.readers_cost);
-            if self.copied >= 2 * self.lap {
-                self.copied = 0;
-                self.end_period(cost);
-            }
+        if before < self.lap && self.copied >= self.lap {
+            (self.meter, self.readers_costs) = (Meter::default(), (0, 0));
+        } else if self.copied >= LAPS * self.lap {
+            let (sum, reports) = self.readers_costs;
+            let cost = self.meter.take_cost().saturating_add((sum / reports.max(1)) as u32);
+            self.copied = 0;
+            // Streaming also spends the memory's bandwidth, so it has to win clearly.
+            self.end_period(if self.streaming { cost.saturating_add(cost / 6) } else { cost });
         }
     }
 
     pub(crate) fn hear_reader(&mut self, cost: u32) {
-        if cost != 0 {
-            self.readers_cost = cost;
+        if cost != std::mem::replace(&mut self.last_heard, cost) {
+            self.readers_costs = (self.readers_costs.0 + u64::from(cost), self.readers_costs.1 + 1);
         }
     }
 
@@ -161,7 +168,7 @@ mod tests {
     #[test]
     fn both_ways_copy_every_length_at_every_alignment() {
         let from: Vec<u8> = (0..1200).map(|at| (at % 251) as u8).collect();
-        for copy in [processor::overwrite, processor::stream] {
+        for copy in [overwrite, processor::stream] {
             for (start, len) in
                 (0..17).flat_map(|start| [0, 1, 15, 16, 65, 511, 512, 1100].map(|len| (start, len)))
             {

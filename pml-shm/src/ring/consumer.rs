@@ -7,7 +7,7 @@ use tagweave_common::{Arm, Loss, PeerId};
 use tagweave_engine::{Flow, Header, Sink};
 
 use super::{LINE, Memory, Word, answer, ask};
-use crate::copy::{Meter, prefetch_to_read};
+use crate::copy::{self, Meter, prefetch_to_read};
 
 pub(crate) struct Consumer<M> {
     memory: M,
@@ -115,8 +115,20 @@ impl<M: Memory> Consumer<M> {
         self.memory.with_data(start, piece, |data| {
             // SAFETY: the writer has finished with these bytes, and they are only copied.
             let bytes = unsafe { slice::from_raw_parts(data, piece as usize) };
+            if begins && bytes.len() < copy::SHORTEST_PIECE {
+                return sink.frame(peer, header, bytes);
+            }
+            if begins {
+                sink.frame(peer, header, &[]);
+            }
             self.meter.time(bytes.len(), || {
-                if begins { sink.frame(peer, header, bytes) } else { sink.body(peer, bytes) }
+                match sink.window(peer).and_then(|window| window.get_mut(..bytes.len())) {
+                    Some(window) => {
+                        copy::overwrite(window, bytes);
+                        sink.filled(peer, bytes.len())
+                    }
+                    None => sink.body(peer, bytes),
+                }
             })
         })
     }
@@ -124,7 +136,10 @@ impl<M: Memory> Consumer<M> {
     #[inline(never)]
     fn report(&mut self, wake: impl FnOnce()) {
         let control = self.memory.control();
-        control.read.0.cost.store(self.meter.take_cost(), Relaxed);
+        match self.meter.take_cost() {
+            0 => {}
+            cost => control.read.0.cost.store(cost, Relaxed),
+        }
         // These pair with the acquires in `Producer::refresh`.
         control.read.0.data.store(self.data, Release);
         control.read.0.slots.store(self.slots, Release);

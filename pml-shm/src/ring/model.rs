@@ -95,7 +95,9 @@ impl Sink for Bodies {
         None
     }
 
-    fn filled(&mut self, _: PeerId, _: usize) {}
+    fn filled(&mut self, _: PeerId, _: usize) -> Flow {
+        Flow::More
+    }
 
     fn flushed(&mut self, _: PeerId) {}
 

@@ -46,7 +46,7 @@ impl<M: Memory> Producer<M> {
         if !self.finds(Self::has_slot) {
             return false;
         }
-        self.publish(frame.header, 0, |inline| frame.body.read(0, &mut inline[..len]), wake);
+        self.publish(&frame.header, 0, |inline| frame.body.read(0, &mut inline[..len]), wake);
         true
     }
 
@@ -74,7 +74,7 @@ impl<M: Memory> Producer<M> {
                 });
             });
             self.data = self.data.wrapping_add(piece.next_multiple_of(LINE));
-            self.publish(frame.header, piece, |_| {}, &mut wake);
+            self.publish(&frame.header, piece, |_| {}, &mut wake);
             offset += piece as usize;
             frame.taken = Header::LEN + offset;
         }
@@ -98,7 +98,7 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     fn publish(
         &mut self,
-        header: Header,
+        header: &Header,
         piece: u32,
         fill: impl FnOnce(&mut [u8; INLINE]),
         wake: impl FnOnce(),
@@ -108,7 +108,7 @@ impl<M: Memory> Producer<M> {
             // SAFETY: the reader has finished with this slot, as the acquire in `refresh` saw.
             let content: &mut Content = unsafe { &mut *content };
             fill(&mut content.inline);
-            (content.piece, content.header) = (piece, header);
+            (content.piece, content.header) = (piece, header.by_fields());
         });
         self.slots = slot.wrapping_add(1);
         // Pairs with the acquire in `Consumer::has_frames`.
