@@ -51,7 +51,7 @@ impl Builder {
                     Instant::now(),
                 )?;
                 THREAD_RANK.set(Some(process.clone()));
-                rank(Session::new(process))
+                rank(Session::new(process.clone())).inspect(|_| process.finish_orphans())
             }));
             let loss = match &outcome {
                 Ok(Ok(_)) => Loss::Exited,

@@ -4,6 +4,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
@@ -11,7 +12,7 @@ use std::time::Instant;
 use tagweave_common::{Capabilities, Context, Log, Parameters, Result};
 use tagweave_pml::parameters::{CID_EXCHANGE, COMM_VERBOSE, TIMING, VERBOSE};
 use tagweave_pml::select::{Board, Selection};
-use tagweave_pml::{Inbox, Pml, Registry};
+use tagweave_pml::{Inbox, OpId, Pml, Registry};
 
 use crate::launcher::{self, Launcher, Placement};
 
@@ -36,6 +37,8 @@ pub(crate) struct Process {
     /// How many creations this rank has led.
     pub(crate) serial: AtomicU32,
     pub(crate) open_sessions: AtomicU32,
+    /// Operations whose requests were dropped, with the buffers that they use.
+    orphans: Mutex<Vec<(OpId, Box<dyn Send>)>>,
 }
 
 impl Process {
@@ -112,7 +115,30 @@ impl Process {
             constructed: Mutex::default(),
             serial: AtomicU32::new(0),
             open_sessions: AtomicU32::new(0),
+            orphans: Mutex::default(),
         }))
+    }
+
+    /// Keeps the buffer of a dropped request until its operation has ended. Waiting here instead
+    /// would turn an early return with an error into a hang that never shows the error.
+    pub(crate) fn adopt(&self, operation: OpId, buffer: Box<dyn Send>) {
+        let mut orphans = self.orphans.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut core = self.pml.lock();
+        core.cancel(operation);
+        core.progress();
+        if orphans.len() == orphans.capacity() || orphans.len() < 64 {
+            orphans.retain(|(operation, _)| core.take(*operation).is_none());
+        }
+        orphans.push((operation, buffer));
+    }
+
+    /// Sees the sends of dropped requests out, at the end of a rank that has not failed.
+    pub(crate) fn finish_orphans(&self) {
+        let orphans = self.orphans.lock().unwrap_or_else(PoisonError::into_inner);
+        orphans.iter().for_each(|(operation, _)| self.pml.wait_for(*operation));
+        if !orphans.is_empty() {
+            self.pml.flush();
+        }
     }
 }
 
@@ -131,15 +157,22 @@ impl Board for Store<'_> {
 /// A rank that exits with a session open does not finalize, so its launcher reports it.
 #[allow(unsafe_code)]
 fn finalize_at_exit() {
-    extern "C" fn finalize() {
+    unsafe extern "C" {
+        /// As `atexit`, but the function is told the status.
+        fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn finalize(status: c_int, _: *mut c_void) {
         let Ok(mut slot) = PROCESS.try_lock() else { return };
         let own = slot.take_if(|(_, pid)| *pid == std::process::id());
         if let Some(process) = own.and_then(|(process, _)| Arc::into_inner(process)) {
+            if status == 0 {
+                process.finish_orphans();
+            }
             // In this order the launcher hears that the rank has left before any peer can miss it.
             process.launcher.finalize();
             drop(process.pml);
         }
     }
-    // SAFETY: `finalize` takes no arguments and cannot unwind.
-    unsafe { libc::atexit(finalize) };
+    // SAFETY: `finalize` ignores its pointer and cannot unwind.
+    unsafe { on_exit(finalize, std::ptr::null_mut()) };
 }

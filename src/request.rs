@@ -12,8 +12,9 @@ use crate::Communicator;
 ///
 /// One from a [`Scope`](crate::Scope) borrows its buffer, and the scope waits for it at the latest.
 /// One from [`Communicator::start_send`] or [`Communicator::start_receive`] owns its buffer `B`;
-/// dropping it cancels a receive and waits for a send.
-pub struct Request<'a, B = ()> {
+/// dropping it never waits. That cancels a receive, and a send goes on whenever progress is made:
+/// at the latest when the rank ends, unless it ends with a failure.
+pub struct Request<'a, B: Send + 'static = ()> {
     communicator: &'a Communicator,
     state: State,
     /// Whether [`wait_any`] or [`test_any`] has returned it.
@@ -27,7 +28,7 @@ enum State {
     Done(Result<Status>),
 }
 
-impl<'a, B> Request<'a, B> {
+impl<'a, B: Send> Request<'a, B> {
     #[inline]
     pub(crate) fn new(communicator: &'a Communicator, started: Started, buffer: Option<B>) -> Self {
         let state = match started {
@@ -90,7 +91,7 @@ impl<'a, B> Request<'a, B> {
     }
 }
 
-impl<T> Request<'_, Vec<T>> {
+impl<T: Send> Request<'_, Vec<T>> {
     /// Waits for the operation to end, and gives its buffer back at the length that it had.
     pub fn finish(mut self) -> Result<(Vec<T>, Status)> {
         let status = self.wait()?;
@@ -98,16 +99,18 @@ impl<T> Request<'_, Vec<T>> {
     }
 }
 
-impl<B> Drop for Request<'_, B> {
+impl<B: Send> Drop for Request<'_, B> {
     #[inline]
     fn drop(&mut self) {
-        if let (State::Pending(id), Some(_)) = (&self.state, &self.buffer) {
-            self.communicator.withdraw(&[*id], std::thread::panicking());
+        if let State::Pending(id) = self.state
+            && let Some(buffer) = self.buffer.take()
+        {
+            self.communicator.session.0.process.adopt(id, Box::new(buffer));
         }
     }
 }
 
-impl<B> fmt::Debug for Request<'_, B> {
+impl<B: Send> fmt::Debug for Request<'_, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.state {
             State::Pending(_) => f.write_str("Request(pending)"),
@@ -118,12 +121,12 @@ impl<B> fmt::Debug for Request<'_, B> {
 
 /// Waits for all `requests`, in turn. It stops at the first error, and the rest keep running.
 #[inline]
-pub fn wait_all<B>(requests: &mut [Request<'_, B>]) -> Result<()> {
+pub fn wait_all<B: Send>(requests: &mut [Request<'_, B>]) -> Result<()> {
     requests.iter_mut().try_for_each(|request| request.wait().map(drop))
 }
 
 /// Makes progress once, and returns whether all `requests` have ended.
-pub fn test_all<B>(requests: &mut [Request<'_, B>]) -> Result<bool> {
+pub fn test_all<B: Send>(requests: &mut [Request<'_, B>]) -> Result<bool> {
     let Some(communicator) = communicator_of(requests) else { return Ok(true) };
     let done = communicator
         .poll(|core| requests.iter().all(|request| request.is_done(core)).then_some(()));
@@ -151,7 +154,7 @@ pub fn test_all<B>(requests: &mut [Request<'_, B>]) -> Result<bool> {
 /// })?;
 /// # Ok::<(), tagweave::Error>(())
 /// ```
-pub fn wait_any<B>(requests: &mut [Request<'_, B>]) -> Option<(usize, Result<Status>)> {
+pub fn wait_any<B: Send>(requests: &mut [Request<'_, B>]) -> Option<(usize, Result<Status>)> {
     let communicator =
         communicator_of(requests).filter(|_| requests.iter().any(|request| !request.announced))?;
     let position = communicator.pml().wait(|core| {
@@ -168,13 +171,13 @@ pub fn wait_any<B>(requests: &mut [Request<'_, B>]) -> Option<(usize, Result<Sta
 }
 
 /// As [`wait_any`], but makes progress only once. `None` also means that none has ended.
-pub fn test_any<B>(requests: &mut [Request<'_, B>]) -> Option<(usize, Result<Status>)> {
+pub fn test_any<B: Send>(requests: &mut [Request<'_, B>]) -> Option<(usize, Result<Status>)> {
     let position = communicator_of(requests)?.poll(|core| first_new(requests, core))?;
     Some(announce(requests, position))
 }
 
 /// The communicator to make progress through.
-fn communicator_of<'a, B>(requests: &[Request<'a, B>]) -> Option<&'a Communicator> {
+fn communicator_of<'a, B: Send>(requests: &[Request<'a, B>]) -> Option<&'a Communicator> {
     let first = requests.first()?.communicator;
     let one_rank =
         requests.iter().all(|request| std::ptr::eq(request.communicator.pml(), first.pml()));
@@ -182,11 +185,11 @@ fn communicator_of<'a, B>(requests: &[Request<'a, B>]) -> Option<&'a Communicato
     Some(first)
 }
 
-fn first_new<B>(requests: &[Request<'_, B>], core: &Core) -> Option<usize> {
+fn first_new<B: Send>(requests: &[Request<'_, B>], core: &Core) -> Option<usize> {
     requests.iter().position(|request| !request.announced && request.is_done(core))
 }
 
-fn announce<B>(requests: &mut [Request<'_, B>], position: usize) -> (usize, Result<Status>) {
+fn announce<B: Send>(requests: &mut [Request<'_, B>], position: usize) -> (usize, Result<Status>) {
     requests[position].announced = true;
     (position, requests[position].wait())
 }

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
+use std::fmt::Display;
 use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
@@ -70,15 +71,14 @@ impl Communicator {
         let scope =
             Scope { communicator: self, started: RefCell::default(), lifetimes: PhantomData };
         let guard = Withdraw(&scope);
-        let value = body(&scope)?;
-        scope.wait_for_the_rest()?;
+        let outcome = body(&scope).and_then(|value| scope.wait_for_the_rest().map(|()| value));
         std::mem::forget(guard);
-        Ok(value)
+        outcome.inspect_err(|error| scope.withdraw(error))
     }
 
     /// Ends operations whose buffers are about to go away.
     #[cold]
-    pub(crate) fn withdraw(&self, operations: &[OpId], failing: bool) {
+    fn withdraw(&self, operations: &[OpId], cause: &dyn Display) {
         let mut core = self.pml().lock();
         operations.iter().for_each(|id| core.cancel(*id));
         drop(core);
@@ -89,8 +89,7 @@ impl Communicator {
             }
             left.is_empty().then_some(())
         };
-        if self.pml().wait_until(failing.then(|| Instant::now() + GRACE), &mut all_ended).is_some()
-        {
+        if self.pml().wait_until(Some(Instant::now() + GRACE), &mut all_ended).is_some() {
             return;
         }
         let core = self.pml().lock();
@@ -98,11 +97,10 @@ impl Communicator {
             && (core.is_revoked(self.cid) || !core.lost_peers().is_empty());
         drop(core);
         if !recovering {
-            self.session
-                .0
-                .process
-                .launcher
-                .end_job(1, "a rank failed in the middle of a send that no rank has received");
+            self.session.0.process.launcher.end_job(
+                1,
+                &format!("{cause}; that left a scope with a send that no rank has received"),
+            );
         }
         self.revoke();
         self.pml().wait(all_ended);
@@ -207,6 +205,13 @@ impl<'scope> Scope<'scope, '_> {
         std::ptr::from_ref(self).addr()
     }
 
+    #[cold]
+    fn withdraw(&self, cause: &dyn Display) {
+        let mut started = self.started.take();
+        self.prune(&mut started, &self.communicator.pml().lock());
+        self.communicator.withdraw(&started, cause);
+    }
+
     #[inline]
     fn wait_for_the_rest(&self) -> Result<()> {
         let pml = self.communicator.pml();
@@ -232,14 +237,11 @@ impl<'scope> Scope<'scope, '_> {
     }
 }
 
-/// Ends what is left of a scope that an error or a panic leaves.
+/// Ends what is left of a scope that a panic leaves.
 struct Withdraw<'a, 'scope, 'env>(&'a Scope<'scope, 'env>);
 
 impl Drop for Withdraw<'_, '_, '_> {
     fn drop(&mut self) {
-        let Self(scope) = self;
-        let mut started = scope.started.take();
-        scope.prune(&mut started, &scope.communicator.pml().lock());
-        scope.communicator.withdraw(&started, true);
+        self.0.withdraw(&"it panicked");
     }
 }

@@ -4,8 +4,9 @@ use std::ffi::OsString;
 use std::path::{self, PathBuf};
 
 use tagweave::{Registry, Session};
-use tagweave_common::parameters::{ENVIRONMENT_PREFIX, Origin, TUNE_VARIABLE};
+use tagweave_common::parameters::{ENVIRONMENT_PREFIX, OPEN_MPI_PREFIX, Origin, TUNE_VARIABLE};
 use tagweave_common::{Parameters, Result};
+use tagweave_pml::parameters::PML;
 use tagweave_pml::select::provider_filter;
 
 /// `--mca` and `--tune`.
@@ -42,6 +43,17 @@ impl Settings {
                 )
             })
             .collect();
+        // An Open MPI program must not run on its stock PML in silence when a provider was named.
+        let component = Registry::default().specs();
+        for setting in parameters.iter().filter(|setting| setting.origin == Origin::CommandLine) {
+            let name = setting.spec.name;
+            if component.iter().any(|spec| spec.name == name) {
+                variables.push((format!("{OPEN_MPI_PREFIX}{name}").into(), (&setting.text).into()));
+            }
+            if name == PML.spec.name {
+                variables.push(("OMPI_MCA_pml".into(), "tagweave".into()));
+            }
+        }
         if let Some(file) = &self.tune {
             // A rank may change its working folder before it reads the file.
             let file = path::absolute(file).unwrap_or_else(|_| file.clone());

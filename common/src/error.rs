@@ -28,9 +28,7 @@ pub enum Error {
         max: Tag,
     },
     /// A message was longer than the buffer that received it.
-    #[error(
-        "a message of {len} bytes from rank {sender} with tag {tag} does not fit a buffer of {capacity} bytes"
-    )]
+    #[error("a message of {len} bytes from rank {sender} {} does not fit a buffer of {capacity} bytes", purpose(*tag))]
     Truncated {
         /// Who sent it.
         sender: Rank,
@@ -100,4 +98,8 @@ impl std::fmt::Debug for Error {
 
 fn job_position(rank: Rank, peer: PeerId) -> String {
     if rank.0 == peer.index { String::new() } else { format!(" ({peer} of its job)") }
+}
+
+fn purpose(tag: Tag) -> String {
+    if tag.0 < 0 { "in a collective".into() } else { format!("with tag {tag}") }
 }

@@ -39,8 +39,8 @@ number! {
 
 impl Rank {
     /// The neighbour that is not there. A send to it or a receive from it ends at once, and
-    /// moves nothing.
-    pub const ABSENT: Self = Self(u32::MAX);
+    /// moves nothing. It is far from any rank that arithmetic gives by mistake, such as zero less one.
+    pub const ABSENT: Self = Self(3 << 30);
 
     /// The rank as an index into a slice with one element per member.
     #[inline]

@@ -95,7 +95,7 @@ impl Communicator {
     }
 
     /// Starts to send a vector, which [`Request::finish`] gives back.
-    pub fn start_send<T: Pod>(
+    pub fn start_send<T: Pod + Send>(
         &self,
         data: Vec<T>,
         to: Rank,
@@ -105,7 +105,7 @@ impl Communicator {
     }
 
     /// As [`start_send`](Self::start_send), but it ends only once a receive has matched it.
-    pub fn start_send_synchronous<T: Pod>(
+    pub fn start_send_synchronous<T: Pod + Send>(
         &self,
         data: Vec<T>,
         to: Rank,
@@ -115,7 +115,7 @@ impl Communicator {
     }
 
     /// Starts to receive into a vector, which [`Request::finish`] gives back.
-    pub fn start_receive<T: Pod>(
+    pub fn start_receive<T: Pod + Send>(
         &self,
         mut data: Vec<T>,
         from: impl Into<Select<Rank>>,
@@ -128,7 +128,7 @@ impl Communicator {
         Ok(Request::new(self, self.reported(started)?, Some(data)))
     }
 
-    fn start_owned_send<T: Pod>(
+    fn start_owned_send<T: Pod + Send>(
         &self,
         data: Vec<T>,
         to: Rank,

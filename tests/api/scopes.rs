@@ -140,3 +140,29 @@ fn a_forgotten_send_is_still_delivered() {
     };
     on_two_ranks(rank).unwrap();
 }
+
+#[test]
+fn an_error_comes_out_although_a_dropped_send_is_never_received() {
+    let outcome = on_two_ranks(|world| {
+        if world.rank() == Rank(1) {
+            let _pending = world.start_send(vec![0u8; LARGE], Rank(0), TAG)?;
+            world.send(&0u8, Rank(0u32.wrapping_sub(1)), TAG)?;
+        }
+        world.barrier()
+    });
+    assert!(matches!(outcome, Err(Error::RankOutOfRange { .. })), "{outcome:?}");
+}
+
+#[test]
+fn a_dropped_send_arrives_although_its_rank_has_finished() {
+    on_two_ranks(|world| {
+        if world.rank() == Rank(1) {
+            drop(world.start_send(vec![7u8; LARGE], Rank(0), TAG)?);
+            return world.send(&0u8, Rank(0), Tag(99));
+        }
+        world.receive(&mut 0u8, Rank(1), Tag(99))?;
+        assert!(world.receive_vec::<u8>(Rank(1), TAG)?.0 == vec![7; LARGE]);
+        Ok(())
+    })
+    .unwrap();
+}

@@ -153,7 +153,10 @@ fn a_rank_that_panics_exits_or_aborts_ends_the_job_with_its_name() {
 }
 
 fn a_panic_with_a_send_pending_ends_the_job() {
-    job("-n 2", "panic-while-sending").exits(1).says("rank 1").says("in the middle of a send");
+    job("-n 2", "panic-while-sending")
+        .exits(1)
+        .says("rank 1")
+        .says("that left a scope with a send");
 }
 
 fn a_rank_that_finishes_early_fails_those_that_wait_for_it() {

@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use sources::{ENVIRONMENT_PREFIX, TUNE_VARIABLE};
+pub use sources::{ENVIRONMENT_PREFIX, OPEN_MPI_PREFIX, TUNE_VARIABLE};
 pub use value::{FromValue, Kind, NameFilter, Value};
 
 use crate::{Error, Result};
@@ -198,5 +198,11 @@ impl Parameters {
 
 /// The candidate that `word` is most likely a misspelling of.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    candidates.into_iter().min_by_key(|candidate| strsim::osa_distance(word, candidate))
+    // After a slip of the finger, a missing or a needless prefix is the likeliest mistake.
+    let is_tail =
+        |whole: &str, tail: &str| whole.strip_suffix(tail).is_some_and(|head| head.ends_with('_'));
+    candidates.into_iter().min_by_key(|candidate| {
+        let distance = strsim::osa_distance(word, candidate);
+        (distance > 2 && !is_tail(candidate, word) && !is_tail(word, candidate), distance)
+    })
 }

@@ -9,6 +9,9 @@ use crate::{Error, Result};
 /// What the environment variable of a parameter starts with.
 pub const ENVIRONMENT_PREFIX: &str = "TAGWEAVE_MCA_";
 
+/// What it starts with for the Open MPI component.
+pub const OPEN_MPI_PREFIX: &str = "OMPI_MCA_pml_tagweave_";
+
 /// The environment variable in which `--tune FILE` reaches the ranks.
 pub const TUNE_VARIABLE: &str = "TAGWEAVE_TUNE";
 
@@ -58,7 +61,9 @@ impl Parameters {
 
     fn load_variables(&mut self, variables: &[(String, String)]) -> Result<()> {
         // Open MPI has many parameters that are none of ours, so only our own prefix is strict.
-        for (prefix, strict) in [("OMPI_MCA_", false), (ENVIRONMENT_PREFIX, true)] {
+        for (prefix, strict) in
+            [("OMPI_MCA_", false), (OPEN_MPI_PREFIX, false), (ENVIRONMENT_PREFIX, true)]
+        {
             for (variable, value) in variables {
                 if let Some(name) = variable.strip_prefix(prefix)
                     && (strict || self.settings.contains_key(name))
