@@ -5,5 +5,7 @@
 mod machine;
 mod network;
 
-pub use machine::{Machine, core_cache_size, explain, random};
-pub use network::{Endpoint, Network, Reach, dial, parameters};
+pub use machine::{
+    Machine, core_cache_size, explain, random, room_for_shared_files, with_descriptor,
+};
+pub use network::{Endpoint, HOST_TIMEOUT, Network, Reach, dial, parameters};

@@ -2,6 +2,8 @@
 
 use std::{fs, io};
 
+use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 use tagweave_common::parameters::{FromValue, Kind};
@@ -50,6 +52,11 @@ pub fn core_cache_size() -> Option<usize> {
     usize::from_value(Kind::Size { min: 1, max: usize::MAX }.parse(text.trim()).ok()?)
 }
 
+/// The bytes that are free for shared-memory files. Containers often have few.
+pub fn room_for_shared_files() -> u64 {
+    rustix::fs::statvfs("/dev/shm").map_or(0, |room| room.f_bavail.saturating_mul(room.f_frsize))
+}
+
 /// Bytes that nobody can guess.
 pub fn random() -> Result<[u8; 16]> {
     let mut bytes = [0; 16];
@@ -58,9 +65,22 @@ pub fn random() -> Result<[u8; 16]> {
     Ok(bytes)
 }
 
+/// Calls `open`. If only the soft limit on descriptors stands in its way, it doubles that limit.
+pub fn with_descriptor<T>(mut open: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    match open() {
+        Err(cause) if Errno::from_io_error(&cause) == Some(Errno::MFILE) => {
+            let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+            let current = current.map(|soft| (2 * soft).min(maximum.unwrap_or(u64::MAX)));
+            setrlimit(Resource::Nofile, Rlimit { current, maximum }).or(Err(cause))?;
+            open()
+        }
+        opened => opened,
+    }
+}
+
 /// Adds the remedy to an error that a limit of this process causes.
 pub fn explain(cause: io::Error) -> io::Error {
-    if cause.raw_os_error() != Some(rustix::io::Errno::MFILE.raw_os_error()) {
+    if Errno::from_io_error(&cause) != Some(Errno::MFILE) {
         return cause;
     }
     io::Error::other("this process has run out of file descriptors (raise `ulimit -n`)")

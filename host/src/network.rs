@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use if_addrs::{IfAddr, Interface};
 use ipnet::IpNet;
@@ -11,7 +12,7 @@ use socket2::{Domain, Socket, Type};
 use tagweave_common::parameters::Spec;
 use tagweave_common::{Error, Parameter, Parameters, Result};
 
-use crate::Machine;
+use crate::{Machine, explain, with_descriptor};
 
 static INCLUDE: Parameter<Vec<String>> = Parameter::list(
     "pml_tcp_if_include",
@@ -38,9 +39,16 @@ static PORT_RANGE: Parameter<usize> = Parameter::size(
     "How many ports from pml_tcp_port_min may be used; a rank takes three",
 );
 
-/// The parameters that [`Network`] reads.
+/// `pml_base_host_timeout`.
+pub static HOST_TIMEOUT: Parameter<Duration> = Parameter::duration(
+    "pml_base_host_timeout",
+    "25",
+    "How long another host may stay silent before its ranks count as dead; with 0 hosts are not probed",
+);
+
+/// The parameters of the network.
 pub fn parameters() -> Vec<&'static Spec> {
-    vec![&INCLUDE.spec, &EXCLUDE.spec, &PORT_MIN.spec, &PORT_RANGE.spec]
+    vec![&INCLUDE.spec, &EXCLUDE.spec, &PORT_MIN.spec, &PORT_RANGE.spec, &HOST_TIMEOUT.spec]
 }
 
 /// This process's view of the network.
@@ -138,7 +146,7 @@ impl Network {
             }
         }
         outcome.map_err(|cause| match (*self.ports.start(), self.ports.end()) {
-            (0, _) => Error::system("open a TCP port", cause),
+            (0, _) => Error::system("open a TCP port", explain(cause)),
             (first, last) => Error::system(
                 format_args!("open a TCP port from {first} to {last} (`pml_tcp_port_min`, `pml_tcp_port_range`)"),
                 cause,
@@ -190,7 +198,7 @@ pub fn dial(address: SocketAddr) -> io::Result<Socket> {
 }
 
 fn stream_socket(address: SocketAddr) -> io::Result<Socket> {
-    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+    with_descriptor(|| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None))
 }
 
 /// Tunnels and dummy interfaces work without ever reporting a state.

@@ -34,6 +34,16 @@ pub(crate) struct Hello {
 #[repr(C)]
 pub(crate) struct Verdict(Proof);
 
+/// What a [`Verdict`] says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ruling {
+    Welcome,
+    /// The listener has, or is making, another connection with the caller.
+    Duplicate,
+    /// The listener has no descriptor to keep the connection with.
+    Full,
+}
+
 impl Secret {
     pub(crate) fn challenge(&self, nonce: Nonce) -> Challenge {
         Challenge { nonce, proof: self.prove(b"challenge", &nonce, &[]) }
@@ -52,15 +62,15 @@ impl Secret {
             .then_some(hello.peer)
     }
 
-    pub(crate) fn verdict(&self, challenge: &Challenge, welcome: bool) -> Verdict {
-        Verdict(self.prove(b"verdict", &challenge.nonce, &[welcome.into()]))
+    pub(crate) fn verdict(&self, challenge: &Challenge, ruling: Ruling) -> Verdict {
+        Verdict(self.prove(b"verdict", &challenge.nonce, &[ruling as u8]))
     }
 
-    /// Whether a verdict is a welcome, if it is genuine.
-    pub(crate) fn is_welcome(&self, challenge: &Challenge, verdict: &Verdict) -> Option<bool> {
-        [true, false]
+    /// What a verdict says, if it is genuine.
+    pub(crate) fn ruling(&self, challenge: &Challenge, verdict: &Verdict) -> Option<Ruling> {
+        [Ruling::Welcome, Ruling::Duplicate, Ruling::Full]
             .into_iter()
-            .find(|welcome| same(verdict.0, self.verdict(challenge, *welcome).0))
+            .find(|ruling| same(verdict.0, self.verdict(challenge, *ruling).0))
     }
 
     fn prove(&self, step: &[u8], nonce: &Nonce, claim: &[u8]) -> Proof {
@@ -89,7 +99,10 @@ mod tests {
             None
         );
         assert!(other.hello(&first, me).is_none());
-        assert_eq!(secret.is_welcome(&first, &secret.verdict(&first, false)), Some(false));
-        assert_eq!(secret.is_welcome(&first, &other.verdict(&first, true)), None);
+        assert_eq!(
+            secret.ruling(&first, &secret.verdict(&first, Ruling::Full)),
+            Some(Ruling::Full)
+        );
+        assert_eq!(secret.ruling(&first, &other.verdict(&first, Ruling::Welcome)), None);
     }
 }

@@ -5,6 +5,7 @@ mod handshake;
 mod input;
 mod output;
 mod setup;
+mod silence;
 mod socket;
 
 use std::os::fd::{AsRawFd, RawFd};
@@ -14,13 +15,14 @@ use serde::{Deserialize, Serialize};
 use tagweave_common::parameters::Spec;
 use tagweave_common::{Arm, Context, Effort, Error, Parameter, Peer, PeerId, PeerMap, Result};
 use tagweave_engine::{Frame, Link, Route, Sink, Written};
-use tagweave_host::Endpoint;
+use tagweave_host::{Endpoint, HOST_TIMEOUT};
 
 use crate::flusher::Flusher;
 use crate::handshake::Secret;
 use crate::input::Input;
 use crate::output::Output;
 use crate::setup::{Outcome, Setup};
+use crate::silence::Silence;
 use crate::socket::{Poller, Source};
 
 static EAGER_LIMIT: Parameter<usize> = Parameter::size(
@@ -44,6 +46,7 @@ const LAST_WORDS: Duration = Duration::from_millis(200);
 pub struct Tcp {
     poller: Poller,
     setup: Setup,
+    silence: Silence,
     remotes: PeerMap<Remote>,
     connections: usize,
     /// The peer that was heard last. Reading from it on a guess saves asking which one is ready.
@@ -99,6 +102,7 @@ impl Link for Tcp {
         })?;
         Ok(Self {
             setup: Setup::new(context, &poller)?,
+            silence: Silence::new(context.parameters.get(&HOST_TIMEOUT)),
             poller,
             remotes: PeerMap::default(),
             connections: 0,
@@ -229,6 +233,9 @@ impl Tcp {
         {
             moved |= self.poll_all(sink);
         }
+        if thorough && self.silence.is_due() {
+            self.report_silent(sink);
+        }
         if moved {
             self.empty_polls = 0;
         }
@@ -261,6 +268,17 @@ impl Tcp {
         self.take_outcomes(sink) | moved
     }
 
+    #[cold]
+    fn report_silent(&mut self, sink: &mut impl Sink) {
+        for (peer, remote) in self.remotes.iter_mut() {
+            if let Some(connection) = &remote.connection
+                && let Some(loss) = self.silence.judge(connection.input.socket())
+            {
+                sink.broken(peer, loss);
+            }
+        }
+    }
+
     fn take_outcomes(&mut self, sink: &mut impl Sink) -> bool {
         let mut any = false;
         while let Some((peer, outcome)) = self.setup.next_outcome() {
@@ -268,6 +286,7 @@ impl Tcp {
             match outcome {
                 Outcome::Connected(socket) => {
                     self.poller.watch(&socket, Source::Connection(peer), false);
+                    self.silence.watch(&socket);
                     let socket = std::sync::Arc::new(socket);
                     let (input, output) = (Input::new(socket.clone()), Output::new(socket));
                     let connection = Connection {

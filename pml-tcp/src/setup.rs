@@ -8,15 +8,16 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
+use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 use socket2::Socket;
 use tagweave_common::{Context, Error, Log, Loss, PeerId, Result};
-use tagweave_host::{Network, Reach, explain};
+use tagweave_host::{Network, Reach, explain, with_descriptor};
 
 use crate::Address;
-use crate::handshake::{Challenge, Hello, Secret, Verdict};
+use crate::handshake::{Challenge, Hello, Ruling, Secret, Verdict};
 use crate::socket::{Poller, Source, tune};
 
 /// How long one address has before the next is tried beside it.
@@ -41,7 +42,7 @@ pub(crate) struct Setup {
     handshakes: Slab<Handshake>,
     dials: HashMap<PeerId, Dial>,
     outcomes: VecDeque<(PeerId, Outcome)>,
-    /// Given up to accept a connection when the program has used up its own descriptors.
+    /// Given up when the program has used all other descriptors, to tell a caller so.
     spare: Option<Socket>,
     log: Log,
 }
@@ -56,9 +57,21 @@ struct Handshake {
 /// The message that a handshake waits for.
 #[derive(Clone, Copy)]
 enum Step {
-    Hello { challenge: Challenge, since: Instant },
-    Challenge { peer: PeerId, to: SocketAddr },
-    Verdict { peer: PeerId, to: SocketAddr, challenge: Challenge },
+    Hello {
+        challenge: Challenge,
+        since: Instant,
+    },
+    Challenge {
+        peer: PeerId,
+        to: SocketAddr,
+    },
+    Verdict {
+        peer: PeerId,
+        to: SocketAddr,
+        challenge: Challenge,
+    },
+    /// None: the caller is about to get its verdict.
+    Proven,
 }
 
 /// The effort to reach one peer.
@@ -75,7 +88,7 @@ impl Step {
     fn dialled(&self) -> Option<PeerId> {
         match *self {
             Self::Challenge { peer, .. } | Self::Verdict { peer, .. } => Some(peer),
-            Self::Hello { .. } => None,
+            Self::Hello { .. } | Self::Proven => None,
         }
     }
 }
@@ -179,17 +192,19 @@ impl Setup {
         let most =
             MOST_STRANGERS.min(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4).max(1);
         for _ in 0..most {
-            let socket = match self.listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
+            let accept = || self.listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
+            let socket = match with_descriptor(accept) {
                 Ok((socket, _)) => socket,
                 Err(cause)
-                    if cause.raw_os_error() == Some(libc::EMFILE)
-                        && (self.drop_stranger(0, poller) || self.spare.take().is_some()) =>
+                    if Errno::from_io_error(&cause) == Some(Errno::MFILE)
+                        && (self.spare.take().is_some()
+                            || self.drop_stranger(0, HEAD_START, poller)) =>
                 {
                     continue;
                 }
-                Err(_) => return,
+                Err(_) => break,
             };
-            self.drop_stranger(most as usize - 1, poller);
+            self.drop_stranger(most as usize - 1, Duration::ZERO, poller);
             let Ok(nonce) = tagweave_host::random() else { continue };
             let challenge = self.secret.challenge(nonce);
             // A connection that fails here is dialled again, if it was a peer's.
@@ -197,6 +212,7 @@ impl Setup {
                 self.begin(socket, Step::Hello { challenge, since: Instant::now() }, poller)
             });
         }
+        self.spare = self.spare.take().or_else(spare);
     }
 
     /// Takes the next step of a handshake whose socket is ready.
@@ -215,12 +231,18 @@ impl Setup {
             Step::Verdict { peer, challenge, .. } => {
                 self.take_verdict(slot, peer, &challenge, poller)
             }
+            Step::Proven => Ok(()),
         };
         match outcome {
             Err(cause) if cause.kind() != io::ErrorKind::WouldBlock => {
+                let step = self.handshakes[slot].step;
                 self.close(slot, poller);
-                if let Step::Challenge { peer, to } | Step::Verdict { peer, to, .. } = step {
-                    self.note_failure(peer, to, cause);
+                match step {
+                    Step::Verdict { peer, to, .. } if is_hang_up(&cause) => self.redial(peer, to),
+                    Step::Challenge { peer, to } | Step::Verdict { peer, to, .. } => {
+                        self.note_failure(peer, to, cause)
+                    }
+                    Step::Hello { .. } | Step::Proven => {}
                 }
             }
             _ => {}
@@ -238,11 +260,9 @@ impl Setup {
         let (handshake, dial) =
             (&mut self.handshakes[slot], self.dials.get_mut(&peer).ok_or_else(stranger)?);
         let challenge: Challenge = handshake.hear()?;
-        say(
-            &handshake.socket,
-            &dial.address.secret.hello(&challenge, self.me).ok_or_else(stranger)?,
-        )?;
+        let hello = dial.address.secret.hello(&challenge, self.me).ok_or_else(stranger)?;
         handshake.step = Step::Verdict { peer, to, challenge };
+        say(&handshake.socket, &hello)?;
         dial.next_try = None;
         self.close_where(
             poller,
@@ -260,16 +280,31 @@ impl Setup {
     ) -> io::Result<()> {
         let hello: Hello = self.handshakes[slot].hear()?;
         let peer = self.secret.caller(challenge, &hello).ok_or_else(stranger)?;
+        // It has proved itself, and is no longer a stranger to drop.
+        self.handshakes[slot].step = Step::Proven;
         let is_own_hello =
             |step: &Step| matches!(step, Step::Verdict { peer: other, .. } if *other == peer);
         let own_wins = self.me < peer
             && self.handshakes.iter().any(|(_, handshake)| is_own_hello(&handshake.step));
-        let welcome = !own_wins && !is_connected(peer);
-        say(&self.handshakes[slot].socket, &self.secret.verdict(challenge, welcome))?;
-        if welcome {
-            self.succeed(slot, peer, poller)
+        let ruling = if own_wins || is_connected(peer) {
+            Ruling::Duplicate
+        } else if self.recover_spare(poller) {
+            Ruling::Welcome
         } else {
-            self.close(slot, poller)
+            Ruling::Full
+        };
+        say(&self.handshakes[slot].socket, &self.secret.verdict(challenge, ruling))?;
+        match ruling {
+            Ruling::Welcome => self.succeed(slot, peer, poller),
+            Ruling::Duplicate => self.close(slot, poller),
+            Ruling::Full => {
+                self.close(slot, poller);
+                self.give_up(
+                    peer,
+                    format!("cannot be let in: {}", explain(Errno::MFILE.into())),
+                    poller,
+                );
+            }
         }
         Ok(())
     }
@@ -283,13 +318,39 @@ impl Setup {
     ) -> io::Result<()> {
         let verdict: Verdict = self.handshakes[slot].hear()?;
         let dial = self.dials.get(&peer).ok_or_else(stranger)?;
-        // Turned away, it waits for the peer's own connection, whose hello is on its way.
-        if dial.address.secret.is_welcome(challenge, &verdict).ok_or_else(stranger)? {
-            self.succeed(slot, peer, poller)
-        } else {
-            self.close(slot, poller)
+        match dial.address.secret.ruling(challenge, &verdict).ok_or_else(stranger)? {
+            Ruling::Welcome => self.succeed(slot, peer, poller),
+            // The peer's own connection has its hello on the way.
+            Ruling::Duplicate => self.close(slot, poller),
+            Ruling::Full => self.give_up(
+                peer,
+                "has run out of file descriptors (raise `ulimit -n`)".into(),
+                poller,
+            ),
         }
         Ok(())
+    }
+
+    fn give_up(&mut self, peer: PeerId, why: String, poller: &Poller) {
+        self.abandon(peer, poller);
+        self.outcomes.push_back((peer, Outcome::Unreachable(Loss::Failed(why))));
+    }
+
+    /// Makes sure of the spare descriptor, at a stranger's cost if need be.
+    fn recover_spare(&mut self, poller: &Poller) -> bool {
+        self.spare = self.spare.take().or_else(spare);
+        if self.spare.is_none() && self.drop_stranger(0, Duration::ZERO, poller) {
+            self.spare = spare();
+        }
+        self.spare.is_some()
+    }
+
+    /// The peer itself answered and then hung up, as a listener with too many strangers does.
+    fn redial(&mut self, peer: PeerId, to: SocketAddr) {
+        if let Some(dial) = self.dials.get_mut(&peer) {
+            dial.untried.push_front(to);
+            dial.next_try = Some(Instant::now());
+        }
     }
 
     fn succeed(&mut self, slot: usize, peer: PeerId, poller: &Poller) {
@@ -307,16 +368,11 @@ impl Setup {
     fn note_failure(&mut self, peer: PeerId, to: SocketAddr, cause: io::Error) {
         let Some(dial) = self.dials.get_mut(&peer) else { return };
         dial.next_try = Some(Instant::now());
-        match cause.kind() {
-            // It answered and then hung up, as a listener with too many strangers does.
-            io::ErrorKind::ConnectionAborted if dial.failures.len() < MOST_STRANGERS as usize => {
-                dial.untried.push_back(to)
-            }
-            io::ErrorKind::ConnectionRefused if self.network.is_local(&dial.address.endpoint) => {
-                self.dials.remove(&peer);
-                return self.outcomes.push_back((peer, Outcome::Unreachable(Loss::Exited)));
-            }
-            _ => {}
+        if cause.kind() == io::ErrorKind::ConnectionRefused
+            && self.network.is_local(&dial.address.endpoint)
+        {
+            self.dials.remove(&peer);
+            return self.outcomes.push_back((peer, Outcome::Unreachable(Loss::Exited)));
         }
         dial.failures.push(format!("{to}: {}", explain(cause)));
     }
@@ -350,15 +406,18 @@ impl Setup {
         Ok(())
     }
 
-    /// Drops the oldest unproven connection if there are more than `allowed`.
-    fn drop_stranger(&mut self, allowed: usize, poller: &Poller) -> bool {
+    /// Drops the oldest unproven connection if there are more than `allowed` and it has had `time`.
+    fn drop_stranger(&mut self, allowed: usize, time: Duration, poller: &Poller) -> bool {
         let strangers =
             self.handshakes.iter().filter_map(|(slot, handshake)| match handshake.step {
                 Step::Hello { since, .. } => Some((since, slot)),
                 _ => None,
             });
         let strangers: Vec<_> = strangers.collect();
-        let oldest = strangers.iter().min().filter(|_| strangers.len() > allowed);
+        let oldest = strangers
+            .iter()
+            .min()
+            .filter(|(since, _)| strangers.len() > allowed && since.elapsed() >= time);
         oldest.map(|&(_, slot)| self.close(slot, poller)).is_some()
     }
 
@@ -412,10 +471,14 @@ fn say(socket: &Socket, message: &impl Pod) -> io::Result<()> {
     if whole { Ok(()) } else { Err(io::ErrorKind::ConnectionAborted.into()) }
 }
 
+fn is_hang_up(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::ConnectionAborted | io::ErrorKind::ConnectionReset)
+}
+
 fn stranger() -> io::Error {
     io::Error::other("another program answers there")
 }
 
 fn spare() -> Option<Socket> {
-    Socket::new(socket2::Domain::UNIX, socket2::Type::DGRAM, None).ok()
+    with_descriptor(|| Socket::new(socket2::Domain::UNIX, socket2::Type::DGRAM, None)).ok()
 }

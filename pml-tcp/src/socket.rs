@@ -80,10 +80,15 @@ fn decode(data: EventData) -> Source {
 /// Sets a new connection up for messages.
 pub(crate) fn tune(socket: &Socket) -> io::Result<()> {
     // Within a machine there is no congestion, and a scheme that paces its packets only adds delay.
-    if socket.local_addr()?.as_socket().is_some_and(|own| own.ip().to_canonical().is_loopback()) {
+    if is_loopback(socket) {
         let _ = socket.set_tcp_congestion(b"reno");
     }
     socket.set_tcp_nodelay(true)
+}
+
+pub(crate) fn is_loopback(socket: &Socket) -> bool {
+    let own = socket.local_addr().ok().and_then(|own| own.as_socket());
+    own.is_some_and(|own| own.ip().to_canonical().is_loopback())
 }
 
 /// Whether the other host has acknowledged all that was written. It also acknowledges what has

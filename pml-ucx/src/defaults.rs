@@ -23,6 +23,9 @@ const COPY_ON_TCP: [(&str, &str); 3] =
     [("ZCOPY_THRESH", "inf"), ("TCP_TX_SEG_SIZE", "64k"), ("TX_SEG_SIZE", "64k")];
 const SOUND_ON_TCP: [u32; 3] = [1, 22, 0];
 
+/// What a rank needs in `/dev/shm`, where UCX takes 4 MiB at a time and fails if it cannot.
+const POSIX_ROOM: u64 = 32 << 20;
+
 /// How the names of the transports on verbs begin.
 const VERBS: [&str; 4] = ["ib", "rc", "dc", "ud"];
 
@@ -39,6 +42,8 @@ pub struct Situation<'a> {
     pub ports: &'a [&'a Device],
     /// Whether the job goes on after a process is killed.
     pub keep_going: bool,
+    /// The bytes that are free in `/dev/shm` for each rank of this node.
+    pub shared_file_room: u64,
 }
 
 impl Situation<'_> {
@@ -54,6 +59,10 @@ impl Situation<'_> {
         }
         if tcp && !verbs && self.version < SOUND_ON_TCP {
             fixed.extend(COPY_ON_TCP);
+        }
+        // System V shared memory does the same work.
+        if self.shared_file_room < POSIX_ROOM && self.value("UCX_TLS=") == "all" {
+            fixed.push(("TLS", "^posix"));
         }
         let mut settings: Vec<Setting> =
             fixed.iter().map(|&(name, value)| (name, value.into())).collect();
@@ -101,6 +110,7 @@ mod tests {
         configuration: "",
         ports: &[],
         keep_going: false,
+        shared_file_room: u64::MAX,
     };
 
     fn value(name: &str, situation: Situation) -> Option<String> {

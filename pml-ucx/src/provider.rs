@@ -55,6 +55,8 @@ impl UcxProvider {
             configuration: &config.text(),
             ports: &crate::ports(context.devices),
             keep_going: context.parameters.get(&KEEP_GOING),
+            shared_file_room: tagweave_host::room_for_shared_files()
+                / u64::from(context.local_size.max(1)),
         };
         for (name, value) in situation.defaults() {
             // Newer versions refuse a name that they do not know.

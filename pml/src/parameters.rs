@@ -21,10 +21,6 @@ declare! {
     VERBOSE: bool = flag("pml_base_verbose", "0", "Say which provider was chosen, why, and how each peer is reached");
     COUNTERS: bool = flag("pml_base_counters", "0", "Print each rank's message counters when it ends");
     SPIN: Duration = duration("pml_base_spin", "400us", "How long a waiting rank polls before it sleeps");
-    HOST_TIMEOUT: Duration = duration(
-        "pml_base_host_timeout", "25",
-        "How long an awaited host may stay silent before its ranks count as dead; with 0 hosts are not probed",
-    );
     MAX_CID: usize = size(
         "pml_base_max_cid", 1, 1 << 30, "16m",
         "The most communicators alive at once in a Rust program, if the match bits allow as many",

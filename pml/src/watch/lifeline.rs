@@ -11,11 +11,10 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use tagweave_common::{Context, Loss, Result};
-use tagweave_host::{Endpoint, Network, Reach, dial};
+use tagweave_host::{Endpoint, HOST_TIMEOUT, Network, Reach, dial};
 
-use crate::parameters::HOST_TIMEOUT;
-
-/// How long the answers to one round of connections may take.
+/// How long the answers to one round of connections may take, and how much longer after each
+/// silent one, since the way may be long.
 const ROUND: Duration = Duration::from_millis(300);
 /// Silence counts only over several rounds, since this process may itself have been stopped.
 const SILENT_ROUNDS: u32 = 3;
@@ -75,12 +74,20 @@ impl Lifeline {
     }
 }
 
+impl Ports {
+    pub(super) fn shares_host_with(&self, other: &Self) -> bool {
+        self.endpoint == other.endpoint
+    }
+}
+
 /// The watch on one peer.
+#[derive(Default)]
 pub(super) struct Probe {
     /// Per address, the connections to the closed and to the open port.
     round: Vec<[io::Result<Socket>; 2]>,
     round_started: Option<Instant>,
-    last_answer: Instant,
+    /// The start of the first of the latest rounds that nobody answered, and their number.
+    silent_since: Option<Instant>,
     silent_rounds: u32,
     refused_rounds: u32,
 }
@@ -93,19 +100,9 @@ enum Answer {
 }
 
 impl Probe {
-    pub(super) fn new(now: Instant) -> Self {
-        Self {
-            round: Vec::new(),
-            round_started: None,
-            last_answer: now,
-            silent_rounds: 0,
-            refused_rounds: 0,
-        }
-    }
-
-    /// Sorts a round in progress first, then whoever has waited longest for one.
-    pub(super) fn turn(&self) -> (bool, Option<Instant>) {
-        (self.round.is_empty(), self.round_started)
+    /// Sorts a round in progress first, then suspects, then whoever has waited longest for one.
+    pub(super) fn turn(&self) -> (bool, bool, Option<Instant>) {
+        (self.round.is_empty(), self.silent_rounds + self.refused_rounds == 0, self.round_started)
     }
 
     /// Starts a round, or judges one that has had its time.
@@ -121,7 +118,8 @@ impl Probe {
             self.round_started = Some(now);
             return None;
         }
-        if self.round_started.is_some_and(|started| now - started < ROUND) {
+        let patience = ROUND * (1 + self.silent_rounds.min(SILENT_ROUNDS));
+        if self.round_started.is_some_and(|started| now - started < patience) {
             return None;
         }
         // Running out of descriptors here says nothing about the peer.
@@ -144,18 +142,18 @@ impl Probe {
             reached.retain(|(ip, _)| own.proven.contains(ip));
         }
         if !asked || !(sure || own.tcp_gets_through) {
-            (self.last_answer, self.silent_rounds) = (now, 0);
+            (self.silent_since, self.silent_rounds) = (None, 0);
             return None;
         }
         if !reached.is_empty() {
             let refused = reached.iter().all(|(_, [_, open])| *open == Answer::Refused);
             self.refused_rounds = if refused { self.refused_rounds + 1 } else { 0 };
-            (self.last_answer, self.silent_rounds) = (now, 0);
+            (self.silent_since, self.silent_rounds) = (None, 0);
             return (self.refused_rounds >= if sure { 1 } else { DOUBTFUL_ROUNDS })
                 .then_some(Loss::Exited);
         }
         self.silent_rounds += 1;
-        let silence = now - self.last_answer;
+        let silence = now - *self.silent_since.get_or_insert(self.round_started.unwrap_or(now));
         (self.silent_rounds >= SILENT_ROUNDS && !own.timeout.is_zero() && silence >= own.timeout)
             .then(|| {
                 let tried: Vec<String> =

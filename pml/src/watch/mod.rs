@@ -70,19 +70,21 @@ impl Watch {
             match local.and_then(Process::has_ended) {
                 Some(true) => gone.push((peer, Loss::Exited)),
                 Some(false) => {}
-                None => remote.push((
-                    peer,
-                    trace,
-                    self.probes.remove(&peer).unwrap_or_else(|| Probe::new(now)),
-                )),
+                None => remote.push((peer, trace, self.probes.remove(&peer).unwrap_or_default())),
             }
         }
         self.probes.clear();
         remote.sort_by_key(|(.., probe)| probe.turn());
-        for (turn, (peer, trace, mut probe)) in remote.into_iter().enumerate() {
-            if turn < PROBES_AT_ONCE
-                && let Some(loss) = probe.advance(&mut self.lifeline, &trace.ports, now)
+        let mut silent_hosts: Vec<(&Ports, Loss)> = Vec::new();
+        for (turn, (peer, Trace { ports, .. }, mut probe)) in remote.into_iter().enumerate() {
+            if let Some((_, loss)) =
+                silent_hosts.iter().find(|(host, _)| host.shares_host_with(ports))
             {
+                gone.push((peer, loss.clone()));
+            } else if turn < PROBES_AT_ONCE
+                && let Some(loss) = probe.advance(&mut self.lifeline, ports, now)
+            {
+                silent_hosts.extend((loss != Loss::Exited).then(|| (ports, loss.clone())));
                 gone.push((peer, loss));
             }
             self.probes.insert(peer, probe);
