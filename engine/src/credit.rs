@@ -91,6 +91,12 @@ impl Pool {
         cost(len) <= self.room()
     }
 
+    /// Whether waiting messages hold far more than senders were lent.
+    #[inline]
+    pub(crate) fn is_overdrawn(&self) -> bool {
+        self.held / 2 > self.budget
+    }
+
     #[inline]
     pub(crate) fn hold(&mut self, len: usize) {
         self.held += cost(len);
@@ -122,6 +128,11 @@ impl Account {
         let affordable = self.spent + cost(len) <= self.may_spend;
         self.spent += if affordable { cost(len) } else { 0 };
         affordable
+    }
+
+    /// Whether the peer has sent more than this process has granted.
+    pub(crate) fn is_overdrawn(&self) -> bool {
+        self.arrived > self.granted
     }
 
     pub(crate) fn receive_grant(&mut self, total: usize) {

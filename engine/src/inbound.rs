@@ -181,7 +181,7 @@ impl Protocol {
             return self.begin_eager(peer, header, None, body);
         };
         inline.copy_from_slice(body);
-        self.keep(header, Payload::Inline(bytes));
+        self.keep(peer, header, Payload::Inline(bytes));
         Flow::More
     }
 
@@ -234,7 +234,7 @@ impl Protocol {
             ),
         }) as u32;
         if receive.is_none() {
-            self.keep(header, Payload::Stored(slot));
+            self.keep(peer, header, Payload::Stored(slot));
         }
         self.open_inflow(peer, slot, body)
     }
@@ -276,7 +276,7 @@ impl Protocol {
                 status,
                 Target::Store(Vec::with_capacity(status.len)),
             );
-            self.keep(header, Payload::Stored(slot));
+            self.keep(peer, header, Payload::Stored(slot));
         } else {
             self.unexpected.push(
                 header.envelope(),
@@ -310,9 +310,17 @@ impl Protocol {
     }
 
     #[inline]
-    fn keep(&mut self, header: Header, payload: Payload) {
+    fn keep(&mut self, peer: PeerId, header: Header, payload: Payload) {
         self.pool.hold(header.len());
         self.unexpected.push(header.envelope(), Message { len: header.len(), payload });
+        if self.pool.is_overdrawn()
+            && self.peers.get(peer).is_some_and(|state| state.account.is_overdrawn())
+        {
+            self.reject(
+                peer,
+                "more than its credit (all ranks need one `pml_base_unexpected_budget`)",
+            );
+        }
     }
 
     #[cold]

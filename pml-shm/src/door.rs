@@ -1,6 +1,7 @@
 //! A process's two sockets: one through which rings are handed to it, and a bell that wakes it.
 //!
-//! Both have abstract names, which any user can see, so each end checks who the other is.
+//! Both have abstract names, which any user can see, so each end checks who the other is. In a user
+//! namespace all other users can look like one's own, so a caller must also know the door's key.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -21,13 +22,16 @@ use crate::reader::Reader;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// The most descriptors that a hand-over needs at once.
 const SPARES: usize = 2;
-/// The most chimes that one look takes, so that a stranger cannot keep a rank at its bell.
+/// The most chimes or new callers that one look takes, so that a stranger cannot hold a rank up.
 const CHIMES: usize = 64;
 
-/// Names a door.
-#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
-#[repr(transparent)]
-pub(crate) struct Name([u8; 16]);
+/// Names a door. Only the processes of the job learn the key.
+#[derive(Clone, Copy, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub(crate) struct Name {
+    public: [u8; 16],
+    key: [u8; 16],
+}
 
 /// What comes with a ring.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -37,6 +41,8 @@ struct Greeting {
     door: Name,
     /// Where the sender keeps the name of its door.
     landmark: u64,
+    /// The key of the door that it comes to.
+    key: [u8; 16],
 }
 
 /// A process that has handed a ring over.
@@ -53,20 +59,22 @@ pub(crate) struct Door {
     bell: OwnedFd,
     /// Callers that have connected, and whose rings have not come yet.
     callers: Vec<OwnedFd>,
+    /// Whether the last look left callers in the listener's queue.
+    thronged: bool,
     /// Closed for the moment of a hand-over, so that it works when the program has used up its own.
     spares: Vec<OwnedFd>,
 }
 
 impl Name {
     fn address(self, part: &str) -> SocketAddrUnix {
-        let name = format!("tagweave-{:032x}-{part}", u128::from_ne_bytes(self.0));
+        let name = format!("tagweave-{:032x}-{part}", u128::from_ne_bytes(self.public));
         SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short")
     }
 }
 
 impl Door {
     pub(crate) fn open(me: PeerId) -> Result<Self> {
-        let name = Name(tagweave_host::random()?);
+        let name = Name { public: tagweave_host::random()?, key: tagweave_host::random()? };
         let bound = |kind, part| {
             let socket = net::socket_with(AddressFamily::UNIX, kind, FLAGS, None)?;
             net::bind(&socket, &name.address(part)).map(|()| socket)
@@ -78,9 +86,9 @@ impl Door {
         let (listener, bell) = sockets.map_err(|cause| {
             Error::system("open a Unix socket", tagweave_host::explain(cause.into()))
         })?;
-        let mut own = Box::new(Greeting { peer: me, door: name, landmark: 0 });
-        own.landmark = (&raw const own.door).expose_provenance() as u64;
-        let mut door = Self { own, listener, bell, callers: Vec::new(), spares: Vec::new() };
+        let mut own = Box::new(Greeting { peer: me, door: name, landmark: 0, key: name.key });
+        own.landmark = (&raw const own.door.public).expose_provenance() as u64;
+        let mut door = Self { own, listener, bell, callers: Vec::new(), thronged: false, spares: Vec::new() };
         door.with_spares(|_| ());
         Ok(door)
     }
@@ -115,7 +123,7 @@ impl Door {
     }
 
     pub(crate) fn is_expecting(&self) -> bool {
-        !self.callers.is_empty()
+        self.thronged || !self.callers.is_empty()
     }
 
     /// Makes a ring and gives it to another process, which need not be listening just now.
@@ -129,7 +137,7 @@ impl Door {
             let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
             net::connect(&socket, &other.address("rings"))?;
             if own_users_process(&socket).is_none() {
-                return Err(Errno::CONNREFUSED);
+                return Err(Errno::ACCESS);
             }
             let (mapping, memory) = Mapping::create(data_len)?;
             let (mut space, descriptors) =
@@ -138,7 +146,7 @@ impl Door {
             control.push(SendAncillaryMessage::ScmRights(&descriptors));
             net::sendmsg(
                 &socket,
-                &[IoSlice::new(bytemuck::bytes_of(&*door.own))],
+                &[IoSlice::new(bytemuck::bytes_of(&Greeting { key: other.key, ..*door.own }))],
                 &mut control,
                 SendFlags::NOSIGNAL,
             )?;
@@ -160,17 +168,19 @@ impl Door {
     pub(crate) fn admit(&mut self) -> Option<Caller> {
         self.with_spares(|door| {
             let mut earlier = std::mem::take(&mut door.callers);
-            let mut admitted = None;
+            let (mut admitted, mut turns) = (None, 0..CHIMES);
             while admitted.is_none()
-                && let Some(caller) =
-                    earlier.pop().or_else(|| net::accept_with(&door.listener, FLAGS).ok())
+                && let Some(caller) = earlier.pop().or_else(|| {
+                    turns.next().and_then(|_| net::accept_with(&door.listener, FLAGS).ok())
+                })
             {
-                match own_users_process(&caller).map(|pid| receive_ring(&caller, pid)) {
+                match own_users_process(&caller).map(|pid| receive_ring(&caller, pid, door.own.key)) {
                     Some(Err(Errno::AGAIN)) => door.callers.push(caller),
                     received => admitted = received.and_then(Result::ok),
                 }
             }
             door.callers.append(&mut earlier);
+            door.thronged = turns.is_empty();
             admitted
         })
     }
@@ -203,13 +213,14 @@ fn own_users_process(socket: &OwnedFd) -> Option<i32> {
     is_own.then_some(peer.pid)
 }
 
-fn receive_ring(caller: &OwnedFd, pid: i32) -> rustix::io::Result<Caller> {
+fn receive_ring(caller: &OwnedFd, pid: i32, key: [u8; 16]) -> rustix::io::Result<Caller> {
     let (mut greeting, mut space) =
         (Greeting::zeroed(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let bytes = &mut [IoSliceMut::new(bytemuck::bytes_of_mut(&mut greeting))];
     if net::recvmsg(caller, bytes, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes
         != size_of::<Greeting>()
+        || u128::from_ne_bytes(greeting.key) != u128::from_ne_bytes(key)
         || !greeting.peer.is_plausible()
     {
         return Err(Errno::BADMSG);
