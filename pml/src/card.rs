@@ -46,6 +46,11 @@ impl Opened {
     }
 }
 
+/// Says why a peer that published `card` cannot talk to a provider of `own_kind`, if it cannot.
+pub fn check_card(card: &[u8], own_kind: &str) -> Result<(), String> {
+    Card::read(card, own_kind).map(drop)
+}
+
 impl Card {
     /// The error continues a sentence that starts with the peer's name.
     pub(crate) fn read(bytes: &[u8], own_kind: &str) -> Result<Self, String> {

@@ -17,7 +17,7 @@ mod watch;
 
 use std::time::Instant;
 
-pub use card::{Opened, WIRE_VERSION};
+pub use card::{Opened, WIRE_VERSION, check_card};
 pub use lock::Guard;
 pub use members::Members;
 pub use registry::Registry;

@@ -67,7 +67,9 @@ impl Proposal<'_> {
         let mut offer = pml.lock().allocate_cid(LocalCid(0));
         loop {
             let said = offer.map_or(EXHAUSTED, |cid| if keep_back { KEPT_BACK } else { cid.0 });
-            let runs = self.exchange([said, serial, self.extra[0], self.extra[1]])?;
+            let abandon = |_: &Error| offer.into_iter().for_each(|cid| pml.lock().abandon_cid(cid));
+            let runs =
+                self.exchange([said, serial, self.extra[0], self.extra[1]]).inspect_err(abandon)?;
             let highest = runs.iter().map(|run| run.word[0]).max().unwrap_or(said);
             let id = hash((leader, runs[0].word[1]));
             match offer {
@@ -77,7 +79,7 @@ impl Proposal<'_> {
                             cid,
                             id,
                             runs,
-                            group: Some(self.construct_group(id, cid)?),
+                            group: Some(self.construct_group(id, cid).inspect_err(abandon)?),
                         });
                     } else if highest == KEPT_BACK {
                         keep_back = false;
@@ -162,8 +164,13 @@ impl Proposal<'_> {
             inbox.wake();
         };
         launcher.construct_group(&name, self.everyone, cid, Box::new(done));
-        // PMIx itself would wait for ever for a member that has died.
+        // PMIx itself would wait for ever for a member that has died, so each watches the next.
+        let next = self
+            .everyone
+            .rank_of(self.process.placement.me)
+            .and_then(|own| self.everyone.get(Rank((own.0 + 1) % self.everyone.len() as u32)));
         let group = pml.wait(|core| {
+            core.keep_an_eye_on(next);
             core.failure_among(self.everyone).map(Err).or_else(|| answer.get().cloned())
         })?;
         constructed.lock().unwrap_or_else(PoisonError::into_inner).insert(membership);

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tagweave_common::{CidTable, Error, LocalCid, Loss, PeerId, Rank, RemoteCid, Result};
+use tagweave_common::{CidTable, Error, LocalCid, Loss, PeerId, Rank, RemoteCid, Result, Tag};
 
 use super::Core;
 use super::exchange::{Purpose, Run};
@@ -58,6 +58,9 @@ pub(super) struct Comm {
     /// Members that have failed, oldest first, and how many of them the program knows of.
     pub(super) failed: Vec<PeerId>,
     pub(super) acknowledged: usize,
+    /// The peer for want of which a collective has failed here. The members are out of step from
+    /// then on, so no later one may run.
+    pub(super) spoilt_by: Option<PeerId>,
     pub(super) farewells: Farewells,
 }
 
@@ -68,6 +71,8 @@ pub(super) struct Comms {
     by_group: HashMap<u64, LocalCid>,
     /// Those that are retired or revoked, and drop whatever comes.
     pub(super) closed: HashSet<LocalCid>,
+    /// Those that drop the messages of collectives.
+    pub(super) spoilt: HashSet<LocalCid>,
 }
 
 impl Comms {
@@ -98,6 +103,12 @@ impl Comms {
 }
 
 impl Comm {
+    /// Whether an operation with this tag must fail without starting.
+    #[inline(always)]
+    pub(super) fn refuses(&self, tag: Option<Tag>) -> bool {
+        self.revoked || (tag.is_some_and(|tag| tag.0 < 0) && self.spoilt_by.is_some())
+    }
+
     #[inline]
     pub(super) fn peer(&self, rank: Rank) -> Result<PeerId> {
         self.peers.get(rank).ok_or_else(|| Error::RankOutOfRange { rank, size: self.peers.len() })
@@ -133,6 +144,7 @@ impl Core {
             revoked: false,
             failed,
             acknowledged: 0,
+            spoilt_by: None,
             farewells,
         };
         let slots = &mut self.comms.by_cid;
@@ -154,6 +166,7 @@ impl Core {
             return;
         };
         self.comms.closed.remove(&cid);
+        self.comms.spoilt.remove(&cid);
         if let Some(id) = comm.id {
             self.comms.by_id.remove(&id);
         }

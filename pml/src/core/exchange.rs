@@ -143,6 +143,8 @@ impl Run {
 impl Core {
     /// Starts to gather a word from each of `members`, who all give the same `key`.
     pub fn exchange(&mut self, key: u64, members: Members, word: Word) -> Result<()> {
+        // What an earlier one with this key left behind when it failed must not complete this one.
+        self.failure_among(&members).map_or(Ok(()), Err)?;
         self.start_exchange(key, members, word, Purpose::Caller)
     }
 

@@ -83,9 +83,11 @@ impl Core {
         self.losses.error(peer, rank)
     }
 
-    /// The error for the first of `members` that has failed, if one has.
-    pub fn failure_among(&self, members: &Members) -> Option<Error> {
+    /// The error for the first of `members` that has failed, if one has. The caller then gives up
+    /// what it was doing with them, and they are told so.
+    pub fn failure_among(&mut self, members: &Members) -> Option<Error> {
         let peer = *self.losses.failed_among(members).first()?;
+        self.denounce(peer, members);
         Some(self.losses.error(peer, members.rank_of(peer)))
     }
 
@@ -134,11 +136,33 @@ impl Core {
     /// The error for an operation on a communicator that takes no more.
     #[cold]
     pub(super) fn closed_error(&mut self, cid: LocalCid) -> Error {
-        match self.comms.get(cid).filter(|comm| !comm.guarded).and_then(|comm| comm.failed.first())
-        {
-            Some(&peer) => self.explain(cid, false, Fault::PeerLost(peer)),
-            None => Error::Revoked,
-        }
+        let cause = self.comms.get(cid).and_then(|comm| match (comm.revoked, comm.guarded) {
+            (false, _) => comm.spoilt_by,
+            (true, false) => comm.failed.first().copied(),
+            (true, true) => None,
+        });
+        cause.map_or(Error::Revoked, |peer| self.explain(cid, false, Fault::PeerLost(peer)))
+    }
+
+    /// Ends a communicator's collectives for good, since one has failed for want of `peer`. What
+    /// the other members send for them is dropped: they would wait for it to be received, and a
+    /// later collective would take it for its own.
+    pub(super) fn spoil_collectives(&mut self, cid: LocalCid, peer: PeerId) {
+        let Some(comm) =
+            self.comms.get_mut(cid).filter(|comm| comm.guarded && comm.spoilt_by.is_none())
+        else {
+            return;
+        };
+        comm.spoilt_by = Some(peer);
+        let everyone = comm.everyone.clone();
+        self.comms.spoilt.insert(cid);
+        self.denounce(peer, &everyone);
+    }
+
+    /// Has a CID drop for ever what comes for it, after a creation that failed in this process
+    /// and may have succeeded in others.
+    pub fn abandon_cid(&mut self, cid: LocalCid) {
+        self.comms.closed.insert(cid);
     }
 
     /// Gives up a peer. A later report may still turn an exit into a failure.
@@ -184,8 +208,13 @@ impl Core {
     #[cold]
     pub(super) fn condemn_if_hopeless(&mut self, receive: OpId) {
         let &Operation { cid, peer: source, tag, .. } = &self.operations[receive];
-        if let Some(lost) = self.obstacle(Incoming { cid, from: None, tag }, source) {
+        let incoming = Incoming { cid, from: None, tag };
+        if let Some(lost) = self.obstacle(incoming, source) {
             self.condemn(receive, Doom::Lost(lost));
+            // The caller may be waiting for a send to a member that is in the same state.
+            if incoming.is_collective() {
+                self.spoil_collectives(cid, lost);
+            }
         }
     }
 

@@ -266,8 +266,8 @@ impl Core {
                 let rank = comm.and_then(|comm| {
                     comm.peers.rank_of(peer).or_else(|| comm.everyone.rank_of(peer))
                 });
-                if let Some(comm) = comm.filter(|comm| collective && comm.guarded) {
-                    self.denounce(peer, &comm.everyone.clone());
+                if collective {
+                    self.spoil_collectives(cid, peer);
                 }
                 self.losses.error(peer, rank)
             }

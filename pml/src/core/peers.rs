@@ -105,7 +105,7 @@ impl Peers {
 impl Core {
     /// Says why a peer that published `card` cannot talk to this process, if it cannot.
     pub fn check_card(&self, card: &[u8]) -> Result<(), String> {
-        Card::read(card, &self.peers.own_kind).map(drop)
+        crate::check_card(card, &self.peers.own_kind)
     }
 
     /// Adds a peer to the provider, once its card is here.

@@ -84,12 +84,15 @@ impl Core {
 
     /// Drops every message that waits on `cid`.
     pub(super) fn discard_waiting(&mut self, cid: LocalCid) {
-        for tag in [TagFilter::AnyUser, TagFilter::AnyInternal] {
-            while let Ok(Some(Found { status, handle })) =
-                self.provider.claim(&Pattern { cid, source: None, tag }, None)
-            {
-                self.discard(Claimed { status, cid, handle });
-            }
+        self.discard_matching(cid, TagFilter::AnyUser);
+        self.discard_matching(cid, TagFilter::AnyInternal);
+    }
+
+    pub(super) fn discard_matching(&mut self, cid: LocalCid, tag: TagFilter) {
+        while let Ok(Some(Found { status, handle })) =
+            self.provider.claim(&Pattern { cid, source: None, tag }, None)
+        {
+            self.discard(Claimed { status, cid, handle });
         }
     }
 
@@ -126,14 +129,14 @@ impl Core {
     ) -> Result<(Pattern, Option<PeerId>)> {
         let comm = self.comms.expect(cid)?;
         let peer = from.map(|rank| comm.peer(rank)).transpose()?;
-        let tag = match tag {
+        let filter = match tag {
             Some(tag) => TagFilter::Exactly(self.wire_tag(tag)?),
             None => TagFilter::AnyUser,
         };
-        if comm.revoked {
+        if comm.refuses(tag) {
             return Err(self.closed_error(cid));
         }
-        Ok((Pattern { cid, source: from, tag }, peer))
+        Ok((Pattern { cid, source: from, tag: filter }, peer))
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use tagweave_common::{Error, LocalCid, Parameters, PeerId, Properties};
+use tagweave_common::{Error, LocalCid, Parameters, PeerId, Properties, TagFilter};
 
 use super::Core;
 use super::control::{Control, ENTRIES_PER_MESSAGE};
@@ -131,6 +131,9 @@ impl Core {
         for cid in self.comms.closed.iter().copied().collect::<Vec<_>>() {
             self.discard_waiting(cid);
             self.release_if_deserted(cid);
+        }
+        for cid in self.comms.spoilt.iter().copied().collect::<Vec<_>>() {
+            self.discard_matching(cid, TagFilter::AnyInternal);
         }
     }
 

@@ -46,7 +46,7 @@ impl Core {
             source: comm.rank,
             tag: self.wire_tag(tag)?,
         };
-        if comm.revoked {
+        if comm.refuses(Some(tag)) {
             return Err(self.closed_error(cid));
         }
         let send = SendOp {
