@@ -4,7 +4,8 @@
 
 use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
-use std::{ptr, slice};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::{ptr, slice, thread};
 
 use tagweave_common::Result;
 use tagweave_pmix_sys as sys;
@@ -18,6 +19,11 @@ type Handler = Box<dyn Fn(sys::pmix_status_t, Option<Proc>, Value) + Send + Sync
 
 /// PMIx gives a handler no argument of the caller's.
 static HANDLER: OnceLock<Handler> = OnceLock::new();
+
+/// Gets are also started on PMIx's own thread. There they would wait for a lock that
+/// `PMIx_Finalize` holds while it waits for that thread, so the two must never overlap.
+static CLOSING: AtomicBool = AtomicBool::new(false);
+static STARTING_GETS: AtomicU32 = AtomicU32::new(0);
 
 pub(super) trait Done: FnOnce(Answer) + Send + 'static {}
 impl<F: FnOnce(Answer) + Send + 'static> Done for F {}
@@ -39,6 +45,10 @@ impl Connection {
     }
 
     pub fn close(self) {
+        CLOSING.store(true, SeqCst);
+        while STARTING_GETS.load(SeqCst) > 0 {
+            thread::yield_now();
+        }
         // SAFETY: there are no directives. A second call, like any other, is refused.
         unsafe { self.library.api.PMIx_Finalize(ptr::null(), 0) };
     }
@@ -83,7 +93,14 @@ impl Connection {
         // SAFETY: the arena holds the arguments until the answer.
         unsafe {
             start(arena, done, |call| {
-                self.library.api.PMIx_Get_nb(proc, key, infos, len, Some(on_value), call)
+                STARTING_GETS.fetch_add(1, SeqCst);
+                let status = if CLOSING.load(SeqCst) {
+                    sys::PMIX_ERR_LOST_CONNECTION
+                } else {
+                    self.library.api.PMIx_Get_nb(proc, key, infos, len, Some(on_value), call)
+                };
+                STARTING_GETS.fetch_sub(1, SeqCst);
+                status
             });
         }
     }
