@@ -22,5 +22,5 @@ lint-python:
 	    $$tools/mypy --strict --cache-dir target/mypy $(PYTHON_FOLDERS)
 
 test-crates:
-	tools/need libpmix2 libucx0 libfabric1 openmpi-bin libopenmpi-dev iproute2 bsdutils
+	tools/need libpmix2 libucx0 libfabric1 openmpi-bin libopenmpi-dev iproute2 bsdutils nftables
 	cargo test --workspace

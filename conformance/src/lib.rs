@@ -24,6 +24,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+pub use crate::payload::{Random, payload};
+
 /// Which checks to run. Every rank must have the same plan.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {

@@ -11,7 +11,7 @@ pub(crate) const BLANK: u8 = 0xa5;
 const GUARD: usize = 256;
 
 /// Bytes in which no stretch looks like another, or like those of another sender or `serial`.
-pub(crate) fn payload(len: usize, sender: Rank, serial: usize) -> Vec<u8> {
+pub fn payload(len: usize, sender: Rank, serial: usize) -> Vec<u8> {
     let mut random = Random::new(u64::from(sender.0) << 32 ^ serial as u64);
     let mut bytes = vec![0; len.next_multiple_of(8)];
     bytes.as_chunks_mut().0.fill_with(|| random.next().to_le_bytes());
@@ -69,20 +69,22 @@ impl Guarded {
 }
 
 /// SplitMix64. Every rank must draw the same numbers from a seed, whatever it was built with.
-pub(crate) struct Random(u64);
+pub struct Random(u64);
 
 impl Random {
+    /// The sequence for `seed`.
     pub fn new(seed: u64) -> Self {
         Self(seed)
     }
 
-    pub fn next(&mut self) -> u64 {
+    pub(crate) fn next(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
         mixed ^ mixed >> 31
     }
 
+    /// The next number, which is below `limit`.
     pub fn below(&mut self, limit: usize) -> usize {
         (self.next() % limit as u64) as usize
     }
