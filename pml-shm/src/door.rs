@@ -88,7 +88,8 @@ impl Door {
         })?;
         let mut own = Box::new(Greeting { peer: me, door: name, landmark: 0, key: name.key });
         own.landmark = (&raw const own.door.public).expose_provenance() as u64;
-        let mut door = Self { own, listener, bell, callers: Vec::new(), thronged: false, spares: Vec::new() };
+        let mut door =
+            Self { own, listener, bell, callers: Vec::new(), thronged: false, spares: Vec::new() };
         door.with_spares(|_| ());
         Ok(door)
     }
@@ -174,7 +175,8 @@ impl Door {
                     turns.next().and_then(|_| net::accept_with(&door.listener, FLAGS).ok())
                 })
             {
-                match own_users_process(&caller).map(|pid| receive_ring(&caller, pid, door.own.key)) {
+                match own_users_process(&caller).map(|pid| receive_ring(&caller, pid, door.own.key))
+                {
                     Some(Err(Errno::AGAIN)) => door.callers.push(caller),
                     received => admitted = received.and_then(Result::ok),
                 }
@@ -231,7 +233,7 @@ fn receive_ring(caller: &OwnedFd, pid: i32, key: [u8; 16]) -> rustix::io::Result
     });
     // The kernel drops a descriptor that it has no number for.
     let mapping = memory.ok_or(Errno::MFILE).and_then(Mapping::adopt);
-    let Greeting { peer, door, landmark } = greeting;
+    let Greeting { peer, door, landmark, .. } = greeting;
     let mapping = mapping.map_err(|cause| tagweave_host::explain(cause.into()));
-    Ok(Caller { peer, door, mapping, reader: Reader::new(pid, landmark as usize, door.0) })
+    Ok(Caller { peer, door, mapping, reader: Reader::new(pid, landmark as usize, door.public) })
 }

@@ -208,7 +208,7 @@ fn carry_on() -> Result<()> {
     let session = Session::open()?;
     let (world, errors) = (session.world()?, Arc::new(AtomicU32::new(0)));
     let seen = errors.clone();
-    session.on_error(move |_| _ = seen.fetch_add(1, Relaxed));
+    session.on_error(move |_, _| _ = seen.fetch_add(1, Relaxed));
     if world.rank() == VICTIM {
         (0..SURVIVORS).try_for_each(|_| world.receive(&mut 0u8, Any, TAG).map(drop))?;
         die_soon();

@@ -82,7 +82,7 @@ fn blocking() -> Result<()> {
             world.send(&[serial; 125], Rank(0), Tag(0))?;
         }
     }
-    println!("{} grew by {}", world.rank(), memory("VmHWM:") - before);
+    println!("{} grew by {}", world.rank(), memory("VmHWM:").saturating_sub(before));
     Ok(())
 }
 
@@ -104,7 +104,7 @@ fn non_blocking() -> Result<()> {
             Ok(())
         })?;
     }
-    println!("{} grew by {}", world.rank(), memory("VmHWM:") - before);
+    println!("{} grew by {}", world.rank(), memory("VmHWM:").saturating_sub(before));
     Ok(())
 }
 

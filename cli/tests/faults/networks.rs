@@ -26,6 +26,7 @@ pub fn tests() -> Vec<Trial> {
         a_cut_link_is_found_though_the_host_answers_on_another,
         a_stopped_rank_on_another_host_is_not_dead,
         a_death_on_another_host_is_found_without_the_launcher,
+        a_firewall_against_the_probes_is_not_taken_for_a_death,
         five_percent_of_packets_may_be_lost,
         a_bridge_with_one_address_on_every_host_is_passed_over,
         hosts_may_have_only_ipv6,
@@ -91,11 +92,27 @@ fn a_death_on_another_host_is_found_without_the_launcher() {
     }
 }
 
+/// UCX does not use the range of ports, as a fabric that is not TCP would not.
+fn a_firewall_against_the_probes_is_not_taken_for_a_death() {
+    let job = two_hosts(&dropping("tcp dport 20000-20009"), "", "stopped")
+        .env("TAGWEAVE_MCA_pml", "ucx")
+        .env("TAGWEAVE_MCA_pml_tcp_port_min", "20000")
+        .env("TAGWEAVE_MCA_pml_base_host_timeout", "1");
+    finished(job.exits(0), 2);
+}
+
+/// Prepares a network on which both hosts drop the packets that `rule` picks.
+fn dropping(rule: &str) -> String {
+    format!(
+        "{IPV4}
+        both nft 'add table inet test
+        add chain inet test in {{ type filter hook input priority 0; }}
+        add rule inet test in iifname data {rule} drop'"
+    )
+}
+
 fn five_percent_of_packets_may_be_lost() {
-    let lossy = "both nft 'add table inet lossy
-        add chain inet lossy in { type filter hook input priority 0; }
-        add rule inet lossy in iifname data numgen inc mod 20 0 drop'";
-    finished(two_hosts(&format!("{IPV4}\n{lossy}"), "", "traffic").exits(0), 2);
+    finished(two_hosts(&dropping("numgen inc mod 20 0"), "", "traffic").exits(0), 2);
 }
 
 fn a_bridge_with_one_address_on_every_host_is_passed_over() {

@@ -171,6 +171,7 @@ impl Core {
     fn add_peer(&mut self, peer: PeerId) {
         let Some(contact) = self.peers.contacts.get_mut(peer) else { return };
         if let (false, Some(card)) = (contact.added, &mut contact.card) {
+            self.watch.meet(&card.trace);
             let address = std::mem::take(&mut card.address);
             match self.provider.add_peer(&Peer {
                 id: peer,

@@ -25,8 +25,8 @@ pub(super) struct Lifeline {
     network: Network,
     /// The addresses that have answered as a living process's do.
     proven: HashSet<IpAddr>,
-    /// Whether the job itself runs on TCP. If not, a firewall may well stand between the hosts,
-    /// and only proven addresses are believed.
+    /// Whether the job itself runs on TCP, or some other host has shown life. If not, a firewall
+    /// may well stand between the hosts, and neither silence nor refusal is believed.
     tcp_gets_through: bool,
     ports: Ports,
     timeout: Duration,
@@ -67,6 +67,11 @@ impl Lifeline {
         self.ports.clone()
     }
 
+    /// Whether an answer from `ports` would be the first sign that probes of other hosts work.
+    pub(super) fn is_untried(&self, ports: &Ports) -> bool {
+        !self.tcp_gets_through && !self.network.is_local(&ports.endpoint)
+    }
+
     fn routes_to(&self, ports: &Ports) -> Vec<IpAddr> {
         let may_probe = self.network.is_local(&ports.endpoint)
             || !(ports.loopback_only || self.timeout.is_zero());
@@ -100,6 +105,10 @@ enum Answer {
 }
 
 impl Probe {
+    pub(super) fn is_under_way(&self) -> bool {
+        !self.round.is_empty()
+    }
+
     /// Sorts a round in progress first, then suspects, then whoever has waited longest for one.
     pub(super) fn turn(&self) -> (bool, bool, Option<Instant>) {
         (self.round.is_empty(), self.silent_rounds + self.refused_rounds == 0, self.round_started)
@@ -139,6 +148,7 @@ impl Probe {
         let sure = own.network.is_local(&ports.endpoint)
             || routes.iter().any(|ip| own.proven.contains(ip));
         if !own.network.is_local(&ports.endpoint) && sure {
+            own.tcp_gets_through = true;
             reached.retain(|(ip, _)| own.proven.contains(ip));
         }
         if !asked || !(sure || own.tcp_gets_through) {

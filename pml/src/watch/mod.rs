@@ -24,6 +24,8 @@ pub(crate) struct Watch {
     machine: Machine,
     lifeline: Lifeline,
     probes: HashMap<PeerId, Probe>,
+    /// One round on a host that has only just been met.
+    trial: Option<(Ports, Probe)>,
 }
 
 /// How others can watch a process.
@@ -47,6 +49,7 @@ impl Watch {
             machine: Machine::here(),
             lifeline: Lifeline::new(context, provider.split(',').any(|part| part == "tcp"))?,
             probes: HashMap::new(),
+            trial: None,
         })
     }
 
@@ -58,12 +61,26 @@ impl Watch {
         }
     }
 
+    /// Tries the probes on a new peer. Once its host has vanished it is too late to learn that
+    /// they work.
+    pub(crate) fn meet(&mut self, Trace { ports, .. }: &Trace) {
+        if self.trial.is_none() && self.lifeline.is_untried(ports) {
+            let mut probe = Probe::default();
+            probe.advance(&mut self.lifeline, ports, Instant::now());
+            self.trial = Some((ports.clone(), probe));
+        }
+    }
+
     /// Looks at the `awaited` peers, forgets all others, and returns those found to be gone.
     pub(crate) fn check<'a>(
         &mut self,
         awaited: impl Iterator<Item = (PeerId, &'a Trace)>,
     ) -> Vec<(PeerId, Loss)> {
         let now = Instant::now();
+        self.trial.take_if(|(ports, probe)| {
+            probe.advance(&mut self.lifeline, ports, now);
+            !probe.is_under_way()
+        });
         let (mut gone, mut remote) = (Vec::new(), Vec::new());
         for (peer, trace) in awaited {
             let local = trace.process.filter(|_| self.machine.shares_pids_with(&trace.machine));
