@@ -1,9 +1,12 @@
 # `make` builds the command and the examples. `make demo` and `make test` install what they lack.
 
 CONDA_OMPI5 = $$(tools/conda-env ompi5 openmpi=5.0 ucx libfabric)
+# One set of packages for every target, so that cargo gives their dependencies one set of features.
+PACKAGES := -p tagweave -p tagweave-cli -p tagweave-ompi
+BUILD := cargo build --release $(PACKAGES)
 
 .PHONY: all
 all:
-	cargo build --release -p tagweave-cli -p tagweave --bins --examples
+	$(BUILD) --bins --examples
 
 include $(sort $(wildcard make/*.mk))

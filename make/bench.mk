@@ -21,11 +21,11 @@ bench-plots: bench-programs
 bench-startup: all
 	tools/need libpmix2
 	for ranks in 2 4 16 64 256; do target/release/tagweave run -n $$ranks target/release/examples/startup || exit; done
-	cargo test --release --test api million_ranks -- --nocapture
+	cargo test --test api million_ranks -- --nocapture
 
 bench-instructions:
 	tools/need valgrind
-	cargo bench --bench instructions
+	cargo bench -p tagweave-benches --bench instructions
 
 bench-layers:
-	cargo bench --bench layers
+	cargo bench -p tagweave-benches --bench layers

@@ -6,7 +6,7 @@ DEMO_SOLVER = target/release/examples/heat
 .PHONY: demo
 demo:
 	tools/need libpmix2 libucx0 libfabric1
-	cargo build --release -p tagweave-cli -p tagweave --bin tagweave --example heat
+	$(BUILD) --bin tagweave --example heat
 	$(DEMO_RUN) --mca pml shm $(DEMO_SOLVER)
 	$(DEMO_RUN) --mca pml tcp $(DEMO_SOLVER)
 	$(DEMO_RUN) --mca pml shm,tcp --nodes 2 $(DEMO_SOLVER)

@@ -10,7 +10,7 @@ SHORT_RUNS ?= 1000
 
 launcher-programs:
 	tools/need libpmix2 openmpi-bin iproute2
-	cargo build --release -p tagweave -p tagweave-cli --bin tagweave --example launched
+	$(BUILD) --bin tagweave --example launched
 
 # Needs only Debian's packages.
 test-launchers-short: launcher-programs

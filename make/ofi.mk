@@ -12,7 +12,7 @@ OFI_SETUPS_2 := shm:auto:ofi_tag_full:1g shm:libfabric:ofi_tag_full:1g \
 # $(1) is the folder of the libfabric to load, or nothing for the system's. $(2) are the setups.
 define test_ofi
 	export TAGWEAVE_MCA_mtl_ofi_library=$(1); \
-	cargo test -q -p tagweave-mtl-ofi --tests && \
+	cargo test -q --workspace --test 'ofi_*' && \
 	printf '%s\n' $(2) | while IFS=: read -r provider matching tags limit; do \
 	    echo "== $$provider, matching $$matching, $$tags, messages of up to $$limit"; \
 	    target/release/tagweave validate --mca pml ofi --mca mtl_ofi_provider_include "$$provider" \

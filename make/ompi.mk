@@ -2,8 +2,8 @@
 
 MPICC ?= mpicc
 OMPI_PROFILE ?= release
+OMPI_PACKAGES ?= -p tagweave-ompi
 COMPONENT_FOLDER ?= $(HOME)/.openmpi/components
-CONDA_OMPI5 ?= $$(tools/conda-env ompi5 openmpi=5.0 ucx libfabric)
 export MPICC OMPI_SOURCE COMPONENT_FOLDER
 
 OMPI_ARCHIVE = $(or $(CARGO_TARGET_DIR),target)/$(OMPI_PROFILE:dev=debug)/libtagweave_ompi.a
@@ -24,7 +24,7 @@ endef
 .PHONY: ompi-archive open-mpi plugin plugin-ompi5 install-plugin kit test-ompi test-ompi5 test-apps lint-c
 
 ompi-archive:
-	cargo build --profile $(OMPI_PROFILE) --package tagweave-ompi
+	cargo build --profile $(OMPI_PROFILE) $(OMPI_PACKAGES) --lib
 
 # A site's own Open MPI is left alone.
 open-mpi:

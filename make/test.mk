@@ -5,6 +5,9 @@ PYTHON_FOLDERS := tests/ompi benches/compare
 
 .PHONY: test test-conda test-crates lint lint-python
 
+# They have built the command anyway, and so share its dependencies.
+test test-conda: OMPI_PACKAGES = $(PACKAGES)
+
 test: lint test-crates test-ucx test-ofi test-ompi test-launchers-short test-rdma-short
 
 test-conda: lint-python test-ucx-conda test-ofi-conda test-ompi5

@@ -7,7 +7,7 @@ define test_ucx
 	for transports in $(UCX_TRANSPORTS); do \
 	    echo "== UCX_TLS=$$transports"; \
 	    export UCX_TLS=$$transports UCX_NET_DEVICES=lo TAGWEAVE_MCA_pml_ucx_library=$(1); \
-	    cargo test -q -p tagweave-pml-ucx --tests && \
+	    cargo test -q --workspace --test 'ucx_*' && \
 	    target/release/tagweave validate --mca pml ucx || exit; \
 	done
 endef

@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 #[allow(dead_code, reason = "the other test program uses the rest")]
-#[path = "provider/job.rs"]
+#[path = "ucx_provider/job.rs"]
 mod job;
 
 use std::io::{BufRead, BufReader};
