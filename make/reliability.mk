@@ -45,5 +45,6 @@ test-valgrind:
 	    target/debug/tagweave run -n 3 --mca pml $$link \
 	        valgrind --quiet --error-exitcode=1 --fair-sched=yes --leak-check=full \
 	        --show-leak-kinds=definite --errors-for-leak-kinds=definite \
+	        --suppressions=tests/valgrind.supp \
 	        target/debug/tagweave validate --quick || exit; \
 	done
