@@ -1,6 +1,6 @@
 # The long forms of the tests in cli/tests/faults, and what else docs/reliability.md rests on.
 
-FAULTS = cargo test -p tagweave-cli --test faults --
+FAULTS = cargo test --workspace --test faults --
 SOAK_RUNS ?= 1000
 FUZZ_SECONDS ?= 600
 FUZZ_TARGETS ?= wire ring handshake address parameters

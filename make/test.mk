@@ -10,7 +10,7 @@ test test-conda: OMPI_PACKAGES = $(PACKAGES)
 
 test: lint test-crates test-ucx test-ofi test-ompi test-launchers-short test-rdma-short
 
-test-conda: lint-python test-ucx-conda test-ofi-conda test-ompi5
+test-conda: lint-python test-faults-prterun test-ucx-conda test-ofi-conda test-ompi5
 
 lint: lint-c
 	tools/need shellcheck
