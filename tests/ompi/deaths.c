@@ -34,16 +34,19 @@ CASE(death_in_send, a_large_send_to_the_dead_aborts_the_job) {
 
 #ifdef MPIX_ERR_PROC_FAILED
 
+/* Not a tag of exchange_on, whose any-source receives may still be running on another rank. */
+enum { LAST_WORD = 6 };
+
 static void check_that_operations_with_rank_1_fail(MPI_Comm comm, unsigned char *bytes) {
     MPI_Request request;
     int value;
-    MPI_Irecv(&value, 1, MPI_INT, 1, 1, comm, &request);
+    MPI_Irecv(&value, 1, MPI_INT, 1, LAST_WORD, comm, &request);
     CHECK(class_of(MPI_Ssend(bytes, LARGE, MPI_BYTE, 1, 0, comm)) == MPIX_ERR_PROC_FAILED);
     CHECK(MPI_Wait(&request, MPI_STATUS_IGNORE) == MPI_SUCCESS && value == 1);
-    int error = MPI_Recv(&value, 1, MPI_INT, 1, 1, comm, MPI_STATUS_IGNORE);
+    int error = MPI_Recv(&value, 1, MPI_INT, 1, LAST_WORD, comm, MPI_STATUS_IGNORE);
     CHECK(class_of(error) == MPIX_ERR_PROC_FAILED);
-    CHECK(class_of(MPI_Probe(1, 1, comm, MPI_STATUS_IGNORE)) == MPIX_ERR_PROC_FAILED);
-    CHECK(MPI_Irecv(&value, 1, MPI_INT, 1, 1, comm, &request) == MPI_SUCCESS);
+    CHECK(class_of(MPI_Probe(1, LAST_WORD, comm, MPI_STATUS_IGNORE)) == MPIX_ERR_PROC_FAILED);
+    CHECK(MPI_Irecv(&value, 1, MPI_INT, 1, LAST_WORD, comm, &request) == MPI_SUCCESS);
     CHECK(class_of(MPI_Wait(&request, MPI_STATUS_IGNORE)) == MPIX_ERR_PROC_FAILED);
     error = MPI_Allreduce(MPI_IN_PLACE, bytes, LARGE, MPI_BYTE, MPI_BOR, comm);
     CHECK(class_of(error) == MPIX_ERR_PROC_FAILED);
@@ -69,7 +72,9 @@ CASE(recovery, survivors_see_the_death_and_revoke_agree_and_shrink) {
     unsigned char *bytes = pattern(LARGE, 0);
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     exchange_on(comm);
-    for (int peer = 0; rank == 1 && peer < 3; peer += 2) MPI_Send(&rank, 1, MPI_INT, peer, 1, comm);
+    for (int peer = 0; rank == 1 && peer < 3; peer += 2) {
+        MPI_Send(&rank, 1, MPI_INT, peer, LAST_WORD, comm);
+    }
     kill_rank_1();
     check_that_operations_with_rank_1_fail(comm, bytes);
     check_that_any_source_waits_for_an_acknowledgement(comm);

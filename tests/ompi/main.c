@@ -83,7 +83,8 @@ void exchange_on(MPI_Comm comm) {
         int sum = 0;
         for (int i = 0; i < peers; i++) {
             MPI_Status status;
-            MPI_Recv(in, len, MPI_BYTE, MPI_ANY_SOURCE, tag, comm, &status);
+            CHECK(MPI_Recv(in, len, MPI_BYTE, MPI_ANY_SOURCE, tag, comm, &status) == MPI_SUCCESS);
+            CHECK(status_is(&status, status.MPI_SOURCE, tag, len));
             CHECK(has_pattern(in, len, status.MPI_SOURCE));
             sum += status.MPI_SOURCE;
         }
