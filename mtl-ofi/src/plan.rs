@@ -10,6 +10,9 @@ use crate::fabric::{Description, Version};
 use crate::parameters::{MATCHING, MESSAGE_LIMIT, TAG_MODE};
 use crate::wire::{LONGEST_PACKET, PROTOCOL_BITS, Tags};
 
+/// The longest piece on a provider in software. libfabric shows no progress within a piece, so
+/// a rank that waits for a longer one falls asleep in the middle of it.
+const SOFTWARE_PIECE: usize = 512 << 10;
 /// The longest piece of a message that is sent in pieces.
 const LONGEST_PIECE: usize = 4 << 20;
 /// The longest whole message that tagweave matches, unless the provider's own limit is known.
@@ -83,7 +86,11 @@ impl Plan {
             tag_mode,
             tags: Tags { layout, bits_in_data: is_early_shm(provider, version) },
             whole_limit,
-            piece_limit: limit.min(LONGEST_PIECE),
+            piece_limit: limit.min(if eager_limit.is_some() {
+                SOFTWARE_PIECE
+            } else {
+                LONGEST_PIECE
+            }),
             completes_in_order: eager_limit.is_some(),
             overflow: if cannot_truncate { whole_limit } else { 0 },
             shared_memory,
