@@ -57,6 +57,17 @@ pub fn room_for_shared_files() -> u64 {
     rustix::fs::statvfs("/dev/shm").map_or(0, |room| room.f_bavail.saturating_mul(room.f_frsize))
 }
 
+/// How many cores the ranks of this node share. A rank that is bound to one knows only the machine's.
+pub fn cores() -> Option<usize> {
+    let allowed = std::thread::available_parallelism().ok()?.get();
+    let is_core = |line: &&str| line.starts_with("cpu") && !line.starts_with("cpu ");
+    if allowed > 1 {
+        Some(allowed)
+    } else {
+        Some(fs::read_to_string("/proc/stat").ok()?.lines().filter(is_core).count())
+    }
+}
+
 /// Bytes that nobody can guess.
 pub fn random() -> Result<[u8; 16]> {
     let mut bytes = [0; 16];

@@ -51,7 +51,7 @@ impl Pml {
         Self {
             provider_name: opened.name,
             properties: opened.provider.properties(),
-            pace: Pace::new(context.parameters),
+            pace: Pace::new(context),
             core: BiasedLock::new(Core::new(opened, runtime, inbox.clone(), context)),
             inbox,
         }

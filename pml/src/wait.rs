@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tagweave_common::{Arm, Parameters};
+use tagweave_common::{Arm, Context};
 
 use crate::Pml;
 use crate::core::TICK;
@@ -23,12 +23,16 @@ const SWITCH: Duration = Duration::from_micros(2);
 const TIME_SLICE: Duration = Duration::from_micros(700);
 /// How long to sleep rather than yield after that. The scheduler favours a sleeper that wakes.
 const SHY_PERIOD: Duration = Duration::from_millis(100);
+/// How often a rank gives way to the others of its job before it sleeps, however long they take.
+const TURNS: u32 = 32;
 /// The longest sleep when work may come unannounced.
 pub(crate) const LONGEST_NAP: Duration = Duration::from_millis(1);
 
 /// What this process has learnt about who else wants its core.
 pub(crate) struct Pace {
     spin: Duration,
+    /// Whether the job itself has more ranks here than cores. Long yields are then the rule.
+    oversubscribed: bool,
     crowded: AtomicBool,
     origin: Instant,
     /// In nanoseconds from `origin`.
@@ -36,10 +40,13 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
-    pub(crate) fn new(parameters: &Parameters) -> Self {
+    pub(crate) fn new(context: &Context<'_>) -> Self {
+        let oversubscribed =
+            tagweave_host::cores().is_some_and(|cores| context.local_size as usize > cores);
         Self {
-            spin: parameters.get(&SPIN),
-            crowded: false.into(),
+            spin: context.parameters.get(&SPIN),
+            oversubscribed,
+            crowded: oversubscribed.into(),
             origin: Instant::now(),
             shy_until: 0.into(),
         }
@@ -52,6 +59,9 @@ impl Pace {
     /// Yields, and learns from how long that took.
     fn give_way(&self, before: Instant) {
         std::thread::yield_now();
+        if self.oversubscribed {
+            return;
+        }
         let after = Instant::now();
         let away = after - before;
         self.crowded.store((SWITCH..TIME_SLICE).contains(&away), Relaxed);
@@ -119,7 +129,8 @@ impl Waiter {
         if idle < PURE_SPIN.min(pace.spin) && !crowded {
             return;
         }
-        if self.stays_awake || (idle < pace.spin && self.sleeps == 0 && !pace.is_shy(now)) {
+        let is_early = idle < pace.spin || (pace.oversubscribed && self.polls < TURNS);
+        if self.stays_awake || (is_early && self.sleeps == 0 && !pace.is_shy(now)) {
             pace.give_way(now);
             if crowded {
                 pml.lock().count_yield();
