@@ -113,9 +113,11 @@ impl Protocol {
                 transfer.accepted.is_some() && transfer.receiver() == Some(token)
             })
         };
-        for start in (0..expected).step_by(STRETCH) {
+        // A payload that was asked for ahead of its receive may be longer than the buffer.
+        let fits = expected.min(buffer.capacity());
+        for start in (0..fits).step_by(STRETCH) {
             let stretch =
-                buffer.as_mut_slice().map(|bytes| &mut bytes[start..expected.min(start + STRETCH)]);
+                buffer.as_mut_slice().map(|bytes| &mut bytes[start..fits.min(start + STRETCH)]);
             if !stretch.is_some_and(|stretch| link.fetch(peer, address + start, stretch)) {
                 return start > 0;
             }

@@ -341,6 +341,27 @@ fn a_short_send_without_credit_completes_before_its_receive() {
     assert!(world.sends.iter().all(|send| send.outcome.is_some()));
 }
 
+/// No rank of ours says where a payload lies that is asked for ahead of its receive.
+#[test]
+fn a_payload_is_fetched_no_further_than_its_receive_has_room() {
+    const LOCATION: u64 = 8;
+    let mut world = World::new(4 << 10);
+    let envelope = Envelope { cid: RemoteCid(FIRST_CID), source: Rank(1), tag: Tag(0) };
+    while world.sends.last().is_none_or(|send| send.outcome.is_some()) {
+        world.send(envelope, EAGER_LIMIT, false);
+    }
+    let address = world.sends.last().unwrap().lent.as_ptr().expose_provenance() as u64;
+    let frame = [0, 0, address << 8 | LOCATION].into_iter().flat_map(u64::to_ne_bytes);
+    world.network.lock().unwrap().wires.get_mut(&(1, 0)).unwrap().bytes.extend(frame);
+    world.arrive(1, 0, usize::MAX);
+    let pattern = Pattern { cid: LocalCid(FIRST_CID), source: None, tag: TagFilter::AnyUser };
+    (0..world.sends.len()).for_each(|_| world.receive(pattern, 10, false));
+    (0..5).for_each(|_| _ = world.progress(0));
+    assert!(world.receives.iter().all(|receive| receive.outcome.is_some()));
+    world.settle(&[1]);
+    world.check(None);
+}
+
 #[test]
 fn a_long_message_arrives_while_its_sender_is_away() {
     let mut world = World::new(1 << 20);
