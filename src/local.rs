@@ -50,6 +50,7 @@ impl Builder {
                     parameters.clone(),
                     Instant::now(),
                 )?;
+                process.find_bystanders(&[]);
                 THREAD_RANK.set(Some(process.clone()));
                 rank(Session::new(process.clone())).inspect(|_| process.finish_orphans())
             }));

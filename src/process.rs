@@ -56,7 +56,9 @@ impl Process {
         }
         let began = Instant::now();
         let parameters = parameters()?;
+        let programs_threads = tagweave_host::other_threads().unwrap_or_default();
         let process = Self::start(launcher::connect(&parameters)?, registry, parameters, began)?;
+        process.find_bystanders(&programs_threads);
         *slot = Some((process.clone(), std::process::id()));
         finalize_at_exit();
         Ok(process)
@@ -117,6 +119,14 @@ impl Process {
             open_sessions: AtomicU32::new(0),
             orphans: Mutex::default(),
         }))
+    }
+
+    /// Takes the threads that there are, but for `programs`, to be those of libraries.
+    pub(crate) fn find_bystanders(&self, programs: &[u32]) {
+        if let Some(mut threads) = tagweave_host::other_threads() {
+            threads.retain(|thread| !programs.contains(thread));
+            self.pml.lock().set_bystanders(threads);
+        }
     }
 
     /// Keeps the buffer of a dropped request until its operation has ended. Waiting here instead

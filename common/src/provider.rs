@@ -26,12 +26,21 @@ pub trait Provider: Send {
     /// that reaches it. Messages may come from a peer before it is added.
     fn add_peer(&mut self, peer: &Peer<'_>) -> Result<String>;
 
-    /// Gives up a peer whose process has ended, whether or not it was added.
+    /// Gives up a peer, whether or not it was added. Its process may be alive, and come back.
     ///
     /// The provider takes in what did arrive, fails the transfers with the peer that cannot
     /// finish, frees what it holds for it, and then reports [`Notice::Drained`] within a fraction
     /// of a second. Unmatched receives stay posted: the caller cancels them.
     fn lose_peer(&mut self, peer: PeerId);
+
+    /// Tells that the process of a lost peer is proven to have ended.
+    fn note_end(&mut self, _peer: PeerId) {}
+
+    /// The lost peers whose transfers cannot fail yet, because something could still touch their
+    /// buffers. The caller looks for proof of their ends, and ends this process if one stays here.
+    fn held_for(&self) -> Vec<PeerId> {
+        Vec::new()
+    }
 
     /// Starts a send to a peer that was added. After [`Sent::TryAgain`] the caller makes
     /// progress and offers the same send before any later one to that peer.

@@ -96,3 +96,11 @@ pub fn explain(cause: io::Error) -> io::Error {
     }
     io::Error::other("this process has run out of file descriptors (raise `ulimit -n`)")
 }
+
+/// The ids of this process's threads but the caller's, unless the kernel will not list them.
+pub fn other_threads() -> Option<Vec<u32>> {
+    let id = |path: std::path::PathBuf| path.file_name()?.to_str()?.parse().ok();
+    let own: u32 = id(std::fs::read_link("/proc/thread-self").ok()?)?;
+    let threads = std::fs::read_dir("/proc/self/task").ok()?.map(|entry| id(entry.ok()?.path()));
+    threads.filter(|thread| *thread != Some(own)).collect()
+}

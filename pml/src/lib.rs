@@ -25,6 +25,7 @@ pub use runtime::{Inbox, News, Runtime};
 use tagweave_common::{Context, Properties, Result, Status};
 pub use wait::Waiter;
 
+use crate::core::Stranded;
 pub use crate::core::{
     Claimed, CommSpec, Core, Counters, Incoming, OpId, Outgoing, RemoteCids, Run, Started, Word,
 };
@@ -99,11 +100,11 @@ impl Pml {
             let moved = core.spin_up_to(waiter.next_burst(self));
             let stranded = waiter.has_slept() && deadline.is_none() && !self.core.is_shared();
             if stranded {
-                core.set_stranded(true);
+                core.set_stranded(waiter.how_stranded());
             }
             let answer = ready(&mut core);
             if stranded {
-                core.set_stranded(false);
+                core.set_stranded(Stranded::No);
             }
             if let Some(answer) = answer {
                 return Some(answer);

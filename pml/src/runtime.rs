@@ -39,8 +39,10 @@ pub enum News {
         /// Its CID, or why there is none.
         cid: Result<RemoteCid, String>,
     },
-    /// A process has ended.
+    /// A process is to be given up, though it may be alive.
     Lost(PeerId, Loss),
+    /// A process has ended, and touches no memory any more.
+    Ended(PeerId, Loss),
 }
 
 /// Carries [`News`] from any thread to the layer, and wakes it.

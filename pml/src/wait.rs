@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tagweave_common::{Arm, Context};
 
 use crate::Pml;
-use crate::core::TICK;
+use crate::core::{Stranded, TICK};
 use crate::parameters::SPIN;
 
 /// Polls between two looks at the clock.
@@ -27,6 +27,8 @@ const SHY_PERIOD: Duration = Duration::from_millis(100);
 const TURNS: u32 = 32;
 /// The longest sleep when work may come unannounced.
 pub(crate) const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// A wait in which nothing has moved for this long, and for so many sleeps, is a long one.
+const LONG_WAIT: (Duration, u32) = (Duration::from_secs(1), 10);
 
 /// What this process has learnt about who else wants its core.
 pub(crate) struct Pace {
@@ -109,6 +111,14 @@ impl Waiter {
     #[inline]
     pub fn has_slept(&self) -> bool {
         self.sleeps > 0
+    }
+
+    /// For a wait without end that has slept.
+    #[cold]
+    pub(crate) fn how_stranded(&self) -> Stranded {
+        let (time, sleeps) = LONG_WAIT;
+        let long = self.sleeps >= sleeps && self.idle_since.is_some_and(|at| at.elapsed() >= time);
+        if long { Stranded::ForLong } else { Stranded::Yes }
     }
 
     /// How many polls to make before the next pause.

@@ -48,7 +48,7 @@ pub(super) fn connect(parameters: &Parameters) -> Result<Option<Arc<dyn Launcher
 fn hear(event: Event) {
     match event {
         Event::Ended(peer, loss) => match &mut *lock(&LOSSES) {
-            Losses { inbox: Some(inbox), .. } => inbox.post(News::Lost(peer, loss)),
+            Losses { inbox: Some(inbox), .. } => inbox.post(News::Ended(peer, loss)),
             Losses { earlier, .. } => earlier.push((peer, loss)),
         },
         Event::ServerLost => exit_now(1, "the launcher is gone, so this rank exits"),
@@ -96,7 +96,7 @@ impl Launcher for Pmix {
 
     fn runtime(&self, card_key: String, inbox: &Inbox) -> Result<Box<dyn Runtime>> {
         let mut losses = lock(&LOSSES);
-        losses.earlier.drain(..).for_each(|(peer, loss)| inbox.post(News::Lost(peer, loss)));
+        losses.earlier.drain(..).for_each(|(peer, loss)| inbox.post(News::Ended(peer, loss)));
         losses.inbox = Some(inbox.clone());
         Ok(Box::new(Cards { client: self.client.clone(), key: self.key(&card_key) }))
     }

@@ -24,8 +24,11 @@ struct State {
     /// Calls of `share` by all ranks together.
     shares: u64,
     inboxes: Vec<(u32, Inbox)>,
-    losses: Vec<(u32, Loss)>,
+    losses: Vec<(u32, Loss, Telling)>,
 }
+
+/// The kind of news that a loss is.
+type Telling = fn(PeerId, Loss) -> News;
 
 struct ThreadRank {
     job: Arc<ThreadJob>,
@@ -63,11 +66,15 @@ impl ThreadJob {
 
     /// Tells the other ranks that one has ended.
     pub(crate) fn report(&self, index: u32, loss: Loss) {
+        self.tell(index, loss, News::Ended);
+    }
+
+    fn tell(&self, index: u32, loss: Loss, news: Telling) {
         let mut state = self.state();
         for (_, inbox) in state.inboxes.iter().filter(|(other, _)| *other != index) {
-            inbox.post(News::Lost(peer(index), loss.clone()));
+            inbox.post(news(peer(index), loss.clone()));
         }
-        state.losses.push((index, loss));
+        state.losses.push((index, loss, news));
         self.changed.notify_all();
     }
 
@@ -111,7 +118,7 @@ impl Launcher for ThreadRank {
             .wait_while(state, |state| state.shares < all && state.losses.is_empty());
         let state = waited.unwrap_or_else(PoisonError::into_inner);
         match state.losses.first() {
-            Some((index, _)) if state.shares < all => {
+            Some((index, ..)) if state.shares < all => {
                 Err(Error::system("start", format_args!("rank {index} has ended")))
             }
             _ => Ok(()),
@@ -126,8 +133,8 @@ impl Launcher for ThreadRank {
 
     fn runtime(&self, card_key: String, inbox: &Inbox) -> Result<Box<dyn Runtime>> {
         let mut state = self.job.state();
-        for (index, loss) in state.losses.iter().filter(|(index, _)| *index != self.index) {
-            inbox.post(News::Lost(peer(*index), loss.clone()));
+        for (index, loss, news) in state.losses.iter().filter(|(index, ..)| *index != self.index) {
+            inbox.post(news(peer(*index), loss.clone()));
         }
         state.inboxes.push((self.index, inbox.clone()));
         Ok(Box::new(Cards { job: self.job.clone(), key: card_key }))
@@ -161,10 +168,9 @@ impl Launcher for ThreadRank {
             std::process::exit(status.into());
         }
         for index in 0..self.job.size {
-            self.job.report(
-                index,
-                Loss::Failed(format!("was cut off when rank {} ended the job: {why}", self.index)),
-            );
+            let how = format!("was cut off when rank {} ended the job: {why}", self.index);
+            // Its thread goes on until it has seen the error.
+            self.job.tell(index, Loss::Failed(how), News::Lost);
         }
     }
 

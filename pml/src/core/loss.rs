@@ -3,9 +3,10 @@
 //! A peer is first *lost*: nothing more is sent to it. Once the provider has taken in all that it
 //! sent, it is *drained*, and only then do receives fail. A peer that merely exited fails the
 //! operations that name it; one that *failed* also ends its communicators' collectives and
-//! any-source receives.
+//! any-source receives. A lost peer may be alive, so its end is a separate piece of news.
 
 use std::collections::{BTreeSet, HashMap};
+use std::io::Write;
 
 use tagweave_common::{Error, Fault, LocalCid, Loss, PeerId, Rank};
 
@@ -13,9 +14,12 @@ use super::control::Control;
 use super::operations::{Doom, Kind, Operation};
 use super::{Core, Incoming, OpId};
 use crate::Members;
+use crate::watch::Rota;
 
-/// How many members an any-source receive keeps an eye on. The launcher reports the others.
-const WILDCARD_WATCH: usize = 16;
+/// How many different probes of one tick have their sources watched.
+const WATCHED_PROBES: usize = 16;
+/// For how many ticks a provider may hold a buffer for a lost peer.
+const LONGEST_HOLD: u32 = 100;
 /// The longest reason that is passed on, in characters, so that it fits a control message.
 const LONGEST_REASON: usize = 200;
 
@@ -28,13 +32,29 @@ pub(super) struct Losses {
     /// What has been waited for since the last tick without an operation to show for it.
     awaited: BTreeSet<PeerId>,
     probed: Vec<(LocalCid, Option<PeerId>)>,
+    /// Whose turn it is to be watched for the any-source receives of each communicator.
+    rotas: HashMap<LocalCid, Rota>,
+    stranded: Stranded,
+    /// The threads that cannot enter the layer, if they are known.
+    bystanders: Option<Vec<u32>>,
+}
 
-    stranded: bool,
+/// Whether the only thread that has entered the layer is in a wait without end.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Stranded {
+    #[default]
+    No,
+    Yes,
+    /// For so long that what it has sent to itself has arrived.
+    ForLong,
 }
 
 struct Lost {
     loss: Loss,
     drained: bool,
+    ended: bool,
+    /// For how many ticks the provider has held a buffer for it.
+    held: u32,
     denounced: Vec<Members>,
 }
 
@@ -176,13 +196,24 @@ impl Core {
             }
             Some(_) => {}
             None => {
-                self.losses.lost.insert(peer, Lost { loss, drained: false, denounced: Vec::new() });
+                let denounced = Vec::new();
+                let lost = Lost { loss, drained: false, ended: false, held: 0, denounced };
+                self.losses.lost.insert(peer, lost);
                 self.log.say(format_args!("{peer} {}", self.losses.how(peer)));
                 for queued in self.forget_peer(peer) {
                     self.complete(OpId(queued.send.token.0), Err(Fault::PeerLost(peer)));
                 }
                 self.provider.lose_peer(peer);
             }
+        }
+    }
+
+    /// Gives up a peer whose process is proven to have ended.
+    pub(super) fn bury(&mut self, peer: PeerId, loss: Loss) {
+        self.lose(peer, loss);
+        if let Some(lost) = self.losses.lost.get_mut(&peer).filter(|lost| !lost.ended) {
+            lost.ended = true;
+            self.provider.note_end(peer);
         }
     }
 
@@ -237,22 +268,20 @@ impl Core {
         source: Option<PeerId>,
     ) -> Option<PeerId> {
         let probed = &mut self.losses.probed;
-        if probed.len() < WILDCARD_WATCH && !probed.contains(&(incoming.cid, source)) {
+        if probed.len() < WATCHED_PROBES && !probed.contains(&(incoming.cid, source)) {
             probed.push((incoming.cid, source));
         }
-        if !self.losses.any() {
+        if !self.losses.any() && self.losses.stranded == Stranded::No {
             return None;
         }
-        let stranded = self.losses.stranded && source.is_none();
-        self.obstacle(incoming, source)
-            .or_else(|| self.last_to_leave(incoming.cid).filter(|_| stranded))
+        self.obstacle(incoming, source).or_else(|| self.deserter(incoming.cid, source))
     }
 
-    /// Fails the first of `awaited` if all are any-source receives that nobody is left to send to.
+    /// Fails the first of `awaited` if all are receives that nobody is left to send to.
     /// A wait calls this with what it waits for.
     #[inline(always)]
     pub fn fail_if_stranded(&mut self, awaited: impl IntoIterator<Item = OpId>) {
-        if self.losses.stranded {
+        if self.losses.stranded != Stranded::No {
             self.fail_if_deserted(awaited);
         }
     }
@@ -261,8 +290,9 @@ impl Core {
     fn fail_if_deserted(&mut self, awaited: impl IntoIterator<Item = OpId>) {
         let deserter = |id| {
             let operation = &self.operations[id];
-            let is_wildcard = operation.peer.is_none() && is_unmatched_receive(operation);
-            Some((id, self.last_to_leave(operation.cid).filter(|_| is_wildcard)?))
+            let &Operation { cid, peer, .. } =
+                Some(operation).filter(|o| is_unmatched_receive(o))?;
+            Some((id, self.deserter(cid, peer)?))
         };
         if let Some(&[(id, lost), ..]) =
             awaited.into_iter().map(deserter).collect::<Option<Vec<_>>>().as_deref()
@@ -271,9 +301,31 @@ impl Core {
         }
     }
 
-    /// Tells that the only thread is in a wait without end, so that it will not send to itself.
-    pub(crate) fn set_stranded(&mut self, stranded: bool) {
-        self.losses.stranded = stranded && self.losses.any();
+    /// Tells whether this process could still send to itself.
+    pub(crate) fn set_stranded(&mut self, stranded: Stranded) {
+        let matters = stranded == Stranded::ForLong || self.losses.any();
+        self.losses.stranded = if matters { stranded } else { Stranded::No };
+    }
+
+    /// Names the threads that will never enter the layer. Once there is no other beside the one
+    /// that waits, a receive that only this process could answer fails.
+    pub fn set_bystanders(&mut self, threads: Vec<u32>) {
+        self.losses.bystanders = Some(threads);
+    }
+
+    /// The last process that could have answered a stranded receive, which may be this one.
+    fn deserter(&self, cid: LocalCid, source: Option<PeerId>) -> Option<PeerId> {
+        let only_me = || self.comms.get(cid).is_some_and(|comm| comm.peers.iter().eq([self.me]));
+        match self.losses.stranded {
+            Stranded::No => None,
+            Stranded::ForLong if source.map_or_else(only_me, |source| source == self.me) => {
+                let bystanders = self.losses.bystanders.as_ref()?;
+                let others = tagweave_host::other_threads()?;
+                others.iter().all(|thread| bystanders.contains(thread)).then_some(self.me)
+            }
+            _ if source.is_none() => self.last_to_leave(cid),
+            _ => None,
+        }
     }
 
     /// One of a communicator's other members, if all of them are drained.
@@ -320,21 +372,52 @@ impl Core {
                 sources.insert((operation.cid, operation.peer));
             }
         }
-        let may_send = |peer: &PeerId| *peer != self.me && !self.losses.is_lost(*peer);
+        let may_send = |peer: &PeerId| *peer != self.me && !self.losses.lost.contains_key(peer);
         for (cid, source) in sources {
             match (source, self.comms.get(cid)) {
                 (None, Some(comm)) => {
-                    awaited.extend(comm.peers.iter().filter(may_send).take(WILDCARD_WATCH))
+                    let undecided = |peer: &PeerId| {
+                        self.peers.trace(*peer).is_none() || self.watch.is_undecided(*peer)
+                    };
+                    let rota = self.losses.rotas.entry(cid).or_default();
+                    awaited.extend(rota.turn(&comm.peers, may_send, undecided));
                 }
                 _ => awaited.extend(source),
             }
         }
         awaited.retain(may_send);
+        awaited.extend(self.check_holds());
         awaited.iter().for_each(|peer| self.want_card(*peer));
         let traces = awaited.iter().filter_map(|peer| Some((*peer, self.peers.trace(*peer)?)));
         for (peer, loss) in self.watch.check(traces) {
-            self.lose(peer, loss);
+            match loss {
+                Loss::Exited => self.bury(peer, loss),
+                Loss::Failed(_) => self.lose(peer, loss),
+            }
         }
+    }
+
+    /// The lost peers whose ends would free a buffer. An operation must neither return while its
+    /// buffer can be touched nor wait for ever, so a hold that lasts ends the process.
+    fn check_holds(&mut self) -> Vec<PeerId> {
+        let held = if self.losses.any() { self.provider.held_for() } else { return Vec::new() };
+        for (peer, lost) in &mut self.losses.lost {
+            lost.held = if held.contains(peer) { lost.held + 1 } else { 0 };
+        }
+        if let Some((&peer, _)) = self.losses.lost.iter().find(|(_, lost)| lost.held > LONGEST_HOLD)
+        {
+            let message = format!(
+                "tagweave: {}, and `{}` cannot take back the buffer of a transfer with it; rank {} \
+                 ends rather than have that memory used after it is freed\n",
+                self.losses.error(peer, None),
+                self.provider_name,
+                self.me.index
+            );
+            let _ = std::io::stderr().write_all(message.as_bytes());
+            // Exit handlers would enter the layer, whose lock is held.
+            std::process::abort();
+        }
+        held
     }
 }
 

@@ -27,6 +27,7 @@ use self::control::ControlChannel;
 use self::exchange::Exchanges;
 pub use self::exchange::{Run, Word};
 use self::loss::Losses;
+pub(crate) use self::loss::Stranded;
 use self::operations::Finished;
 pub use self::operations::{OpId, Started};
 use self::peers::Peers;
@@ -240,6 +241,7 @@ impl Core {
                 News::Card { peer, card, same_node } => self.take_card(peer, card, same_node),
                 News::Cid { group, peer, cid } => self.take_cid(group, peer, cid),
                 News::Lost(peer, loss) => self.lose(peer, loss),
+                News::Ended(peer, loss) => self.bury(peer, loss),
             }
         }
         any

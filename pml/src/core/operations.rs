@@ -261,6 +261,9 @@ impl Core {
                 };
                 self.explain(cid, collective, fault)
             }
+            Fault::PeerLost(peer) if peer == self.me && !self.losses.is_lost(peer) => {
+                Error::argument("only this rank could send the message, and its one thread waits")
+            }
             Fault::PeerLost(peer) => {
                 let comm = self.comms.get(cid);
                 let rank = comm.and_then(|comm| {

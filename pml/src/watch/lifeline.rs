@@ -25,8 +25,10 @@ pub(super) struct Lifeline {
     network: Network,
     /// The addresses that have answered as a living process's do.
     proven: HashSet<IpAddr>,
-    /// Whether the job itself runs on TCP, or some other host has shown life. If not, a firewall
-    /// may well stand between the hosts, and neither silence nor refusal is believed.
+    /// The first address of each host that has had a trial.
+    tried: HashSet<IpAddr>,
+    /// Whether the job itself runs on TCP. If not, a firewall may well stand before any host that
+    /// has never shown life, and neither its silence nor its refusal is believed.
     tcp_gets_through: bool,
     ports: Ports,
     timeout: Duration,
@@ -56,6 +58,7 @@ impl Lifeline {
         Ok(Self {
             network,
             proven: HashSet::new(),
+            tried: HashSet::new(),
             tcp_gets_through,
             ports,
             timeout: context.parameters.get(&HOST_TIMEOUT),
@@ -67,9 +70,11 @@ impl Lifeline {
         self.ports.clone()
     }
 
-    /// Whether an answer from `ports` would be the first sign that probes of other hosts work.
-    pub(super) fn is_untried(&self, ports: &Ports) -> bool {
-        !self.tcp_gets_through && !self.network.is_local(&ports.endpoint)
+    /// Whether it is unknown if probes reach the host of `ports`. It says so once for each host.
+    pub(super) fn needs_trial(&mut self, ports: &Ports) -> bool {
+        !self.tcp_gets_through
+            && !self.network.is_local(&ports.endpoint)
+            && self.routes_to(ports).first().is_some_and(|ip| self.tried.insert(*ip))
     }
 
     fn routes_to(&self, ports: &Ports) -> Vec<IpAddr> {
@@ -86,11 +91,12 @@ impl Ports {
 }
 
 /// The watch on one peer.
-#[derive(Default)]
 pub(super) struct Probe {
     /// Per address, the connections to the closed and to the open port.
     round: Vec<[io::Result<Socket>; 2]>,
-    round_started: Option<Instant>,
+    /// When the latest round started, or else the watch.
+    round_started: Instant,
+    judged: bool,
     /// The start of the first of the latest rounds that nobody answered, and their number.
     silent_since: Option<Instant>,
     silent_rounds: u32,
@@ -105,13 +111,32 @@ enum Answer {
 }
 
 impl Probe {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            round: Vec::new(),
+            round_started: now,
+            judged: false,
+            silent_since: None,
+            silent_rounds: 0,
+            refused_rounds: 0,
+        }
+    }
+
+    pub(super) fn is_undecided(&self) -> bool {
+        !self.judged || self.is_suspect()
+    }
+
+    fn is_suspect(&self) -> bool {
+        self.silent_rounds + self.refused_rounds > 0
+    }
+
     pub(super) fn is_under_way(&self) -> bool {
         !self.round.is_empty()
     }
 
     /// Sorts a round in progress first, then suspects, then whoever has waited longest for one.
-    pub(super) fn turn(&self) -> (bool, bool, Option<Instant>) {
-        (self.round.is_empty(), self.silent_rounds + self.refused_rounds == 0, self.round_started)
+    pub(super) fn turn(&self) -> (bool, bool, Instant) {
+        (self.round.is_empty(), !self.is_suspect(), self.round_started)
     }
 
     /// Starts a round, or judges one that has had its time.
@@ -124,13 +149,15 @@ impl Probe {
         if self.round.is_empty() {
             let knock = |ip| [ports.closed, ports.open].map(|port| dial(SocketAddr::new(ip, port)));
             self.round = own.routes_to(ports).into_iter().map(knock).collect();
-            self.round_started = Some(now);
+            self.round_started = now;
+            self.judged |= self.round.is_empty();
             return None;
         }
         let patience = ROUND * (1 + self.silent_rounds.min(SILENT_ROUNDS));
-        if self.round_started.is_some_and(|started| now - started < patience) {
+        if now - self.round_started < patience {
             return None;
         }
+        self.judged = true;
         // Running out of descriptors here says nothing about the peer.
         let asked = self
             .round
@@ -148,7 +175,6 @@ impl Probe {
         let sure = own.network.is_local(&ports.endpoint)
             || routes.iter().any(|ip| own.proven.contains(ip));
         if !own.network.is_local(&ports.endpoint) && sure {
-            own.tcp_gets_through = true;
             reached.retain(|(ip, _)| own.proven.contains(ip));
         }
         if !asked || !(sure || own.tcp_gets_through) {
@@ -163,7 +189,7 @@ impl Probe {
                 .then_some(Loss::Exited);
         }
         self.silent_rounds += 1;
-        let silence = now - *self.silent_since.get_or_insert(self.round_started.unwrap_or(now));
+        let silence = now - *self.silent_since.get_or_insert(self.round_started);
         (self.silent_rounds >= SILENT_ROUNDS && !own.timeout.is_zero() && silence >= own.timeout)
             .then(|| {
                 let tried: Vec<String> =

@@ -4,8 +4,9 @@
 //! alive: a local one through a pidfd, any other through its [`lifeline`].
 
 mod lifeline;
+mod rota;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -16,16 +17,19 @@ use tagweave_common::{Context, Loss, PeerId, Result};
 use tagweave_host::Machine;
 
 use self::lifeline::{Lifeline, Ports, Probe};
+pub(crate) use self::rota::Rota;
 
 /// How many remote peers are probed at once. The others wait their turn.
 const PROBES_AT_ONCE: usize = 4;
+/// How many new hosts are.
+const TRIALS_AT_ONCE: usize = 8;
 
 pub(crate) struct Watch {
     machine: Machine,
     lifeline: Lifeline,
     probes: HashMap<PeerId, Probe>,
-    /// One round on a host that has only just been met.
-    trial: Option<(Ports, Probe)>,
+    /// One round on each host that has only just been met. The first few are under way.
+    trials: VecDeque<(Ports, Probe)>,
 }
 
 /// How others can watch a process.
@@ -49,7 +53,7 @@ impl Watch {
             machine: Machine::here(),
             lifeline: Lifeline::new(context, provider.split(',').any(|part| part == "tcp"))?,
             probes: HashMap::new(),
-            trial: None,
+            trials: VecDeque::new(),
         })
     }
 
@@ -64,22 +68,33 @@ impl Watch {
     /// Tries the probes on a new peer. Once its host has vanished it is too late to learn that
     /// they work.
     pub(crate) fn meet(&mut self, Trace { ports, .. }: &Trace) {
-        if self.trial.is_none() && self.lifeline.is_untried(ports) {
-            let mut probe = Probe::default();
-            probe.advance(&mut self.lifeline, ports, Instant::now());
-            self.trial = Some((ports.clone(), probe));
+        if self.lifeline.needs_trial(ports) {
+            let mut probe = Probe::new(Instant::now());
+            if self.trials.len() < TRIALS_AT_ONCE {
+                probe.advance(&mut self.lifeline, ports, Instant::now());
+            }
+            self.trials.push_back((ports.clone(), probe));
         }
     }
 
+    /// Whether a peer that was awaited at the last check has yet to show life.
+    pub(crate) fn is_undecided(&self, peer: PeerId) -> bool {
+        self.probes.get(&peer).is_some_and(Probe::is_undecided)
+    }
+
     /// Looks at the `awaited` peers, forgets all others, and returns those found to be gone.
+    /// [`Loss::Exited`] is a kernel's word that the process has ended.
     pub(crate) fn check<'a>(
         &mut self,
         awaited: impl Iterator<Item = (PeerId, &'a Trace)>,
     ) -> Vec<(PeerId, Loss)> {
         let now = Instant::now();
-        self.trial.take_if(|(ports, probe)| {
-            probe.advance(&mut self.lifeline, ports, now);
-            !probe.is_under_way()
+        let mut turns = 0..TRIALS_AT_ONCE;
+        self.trials.retain_mut(|(ports, probe)| {
+            turns.next().is_none() || {
+                probe.advance(&mut self.lifeline, ports, now);
+                probe.is_under_way()
+            }
         });
         let (mut gone, mut remote) = (Vec::new(), Vec::new());
         for (peer, trace) in awaited {
@@ -87,7 +102,10 @@ impl Watch {
             match local.and_then(Process::has_ended) {
                 Some(true) => gone.push((peer, Loss::Exited)),
                 Some(false) => {}
-                None => remote.push((peer, trace, self.probes.remove(&peer).unwrap_or_default())),
+                None => {
+                    let probe = self.probes.remove(&peer).unwrap_or_else(|| Probe::new(now));
+                    remote.push((peer, trace, probe));
+                }
             }
         }
         self.probes.clear();
