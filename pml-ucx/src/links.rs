@@ -24,6 +24,16 @@ struct Link {
     /// Whether anything was sent since the last flush began.
     unflushed: bool,
     broken: bool,
+    shares_memory: bool,
+}
+
+/// What a live peer can do to this process once the endpoint to it has been dropped.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    /// Send the rest of an eager message.
+    Fragments,
+    /// Read or write the buffer of any transfer that has begun.
+    Buffers,
 }
 
 impl Links {
@@ -56,9 +66,47 @@ impl Links {
         self.links.get_mut(peer).is_some_and(|link| !std::mem::replace(&mut link.broken, true))
     }
 
+    /// Takes over the hidden endpoint of a lost peer, so that it can be closed.
+    pub fn adopt(&mut self, worker: &Rc<Worker>, card: &Card) {
+        if self.links.get(card.owner()).is_none()
+            && let Ok(link) = Link::open(worker, card)
+        {
+            self.links.get_or_insert_with(card.owner(), || Link { broken: true, ..link });
+        }
+    }
+
+    pub fn shares_memory(&self, peer: PeerId) -> bool {
+        self.links.get(peer).is_some_and(|link| link.shares_memory)
+    }
+
+    pub fn reach_once_closed(&self, peer: PeerId) -> Reach {
+        let stays_open = self.links.get(peer).is_some_and(|link| !link.endpoint.can_close());
+        if stays_open || self.shares_memory(peer) { Reach::Buffers } else { Reach::Fragments }
+    }
+
+    /// Breaks the TCP connections to a peer on another node, so that nothing more comes from it.
+    pub fn cut(&self, peer: PeerId) {
+        if let Some(link) = self.links.get(peer)
+            && self.reach_once_closed(peer) == Reach::Fragments
+        {
+            link.endpoint.cut_sockets();
+        }
+    }
+
     /// Closes the endpoint to a peer, which fails what UCX has under way with it.
     pub fn close(&mut self, peer: PeerId) {
-        self.links.remove(peer);
+        if let Some(Link { endpoint, shares_memory: true, .. }) = self.links.remove(peer)
+            && endpoint.can_close()
+        {
+            endpoint.tell(Note::Parting);
+        }
+    }
+
+    /// Notes that a peer is past hearing that its endpoint closes.
+    pub fn spare_parting(&mut self, peer: PeerId) {
+        if let Some(link) = self.links.get_mut(peer) {
+            link.shares_memory = false;
+        }
     }
 
     /// Tells every peer that this process hears nothing more, and returns who they were.
@@ -92,14 +140,20 @@ impl Links {
         if self.links.get(peer).is_some() {
             return Ok(self.links.get_mut(peer).expect("it was just seen"));
         }
-        let endpoint = Endpoint::open(worker, card)?;
-        endpoint.tell(Note::Hello);
-        let link = Link { flush: None, endpoint, greeted: false, unflushed: false, broken: false };
+        let link = Link::open(worker, card)?;
+        link.endpoint.tell(Note::Hello);
         Ok(self.links.get_or_insert_with(peer, || link))
     }
 }
 
 impl Link {
+    fn open(worker: &Rc<Worker>, card: &Card) -> Result<Self, Failure> {
+        let endpoint = Endpoint::open(worker, card)?;
+        let shares_memory = endpoint.transports().iter().any(|name| name.ends_with("/memory"));
+        let (greeted, unflushed, broken) = (false, false, false);
+        Ok(Self { flush: None, endpoint, greeted, unflushed, broken, shares_memory })
+    }
+
     fn is_flushed(&mut self) -> bool {
         self.flush.take_if(|flush| flush.has_ended());
         // UCX polls a transport only once a thread of its own has noticed the first message on

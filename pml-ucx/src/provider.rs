@@ -120,6 +120,9 @@ impl UcxProvider {
         if due {
             self.tick(moved);
         }
+        if self.losses.any_in_reach() {
+            self.losses.withhold(&self.worker);
+        }
         let noticed = !self.notices.is_empty();
         events.notices.append(&mut self.notices);
         moved || noticed
@@ -128,8 +131,8 @@ impl UcxProvider {
     fn heed(&mut self, signal: Signal) {
         let (peer, loss) = match signal {
             Signal::Note(Note::Hello, card) => {
-                if !self.losses.is_gone(card.owner()) && self.agrees_with(&card) {
-                    self.links.greet(&self.worker, &card);
+                if self.agrees_with(&card) {
+                    self.greet(&card);
                 }
                 if self.blocked {
                     self.give_up();
@@ -138,12 +141,32 @@ impl UcxProvider {
             }
             Signal::Note(Note::Echo, _) => return self.watch = None,
             Signal::Note(Note::Farewell, card) => (card.owner(), Loss::Failed(BLOCKED.into())),
+            Signal::Note(Note::Parting, card) => {
+                self.losses.rule_out(card.owner(), &self.worker, &mut self.notices);
+                (card.owner(), Loss::Failed("has given this rank up".into()))
+            }
             // UCX cannot tell a crash from an orderly end. The launcher can, and will say so.
-            Signal::Broken(peer, failure) if failure.may_be_exit() => (peer, Loss::Exited),
+            Signal::Broken(peer, failure) if failure.may_be_exit() => {
+                // Within a node, only the other end's close or exit breaks a connection.
+                if self.links.shares_memory(peer) {
+                    self.note_end(peer);
+                }
+                (peer, Loss::Exited)
+            }
             Signal::Broken(peer, failure) => (peer, Loss::Failed(format!("UCX: {failure}"))),
         };
         if self.links.mark_broken(peer) {
             self.notices.push(Notice::Lost(peer, loss));
+        }
+    }
+
+    fn greet(&mut self, card: &Card) {
+        if !self.losses.is_lost(card.owner()) {
+            self.links.greet(&self.worker, card);
+        } else if !self.losses.is_ruled_out(card.owner()) {
+            // It was given up before it connected, so there is an endpoint to wind up after all.
+            self.links.adopt(&self.worker, card);
+            self.lose_peer(card.owner());
         }
     }
 
@@ -154,7 +177,8 @@ impl UcxProvider {
         if verdict == Some(Verdict::Blocked) {
             self.give_up();
         }
-        let unfinished = self.losses.in_progress() || self.watch.is_some();
+        let unfinished =
+            self.losses.in_progress() || self.losses.any_in_reach() || self.watch.is_some();
         self.next_tick = unfinished.then(|| Instant::now() + TICK);
     }
 
@@ -216,10 +240,19 @@ impl Provider for UcxProvider {
 
     fn lose_peer(&mut self, peer: PeerId) {
         self.links.mark_broken(peer);
-        self.losses.begin(peer);
+        self.losses.begin(peer, &self.links);
         // A note that is on its way proves nothing about this loss.
         self.watch = (!self.blocked).then(QueueWatch::default);
         self.next_tick.get_or_insert_with(Instant::now);
+    }
+
+    fn note_end(&mut self, peer: PeerId) {
+        self.links.spare_parting(peer);
+        self.losses.rule_out(peer, &self.worker, &mut self.notices);
+    }
+
+    fn held_for(&self) -> Vec<PeerId> {
+        self.losses.held_for(&self.worker)
     }
 
     fn send(&mut self, send: &SendOp) -> Result<Sent, Fault> {

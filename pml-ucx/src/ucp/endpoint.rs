@@ -56,6 +56,11 @@ impl Endpoint {
         &self.ends.worker
     }
 
+    /// Whether dropping it closes it. Any other kind closes only with the peer's help.
+    pub fn can_close(&self) -> bool {
+        self.handles_errors
+    }
+
     /// The transports and devices that it uses.
     pub fn transports(&self) -> Vec<String> {
         // SAFETY: the endpoint and the stream are open.
@@ -91,8 +96,8 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        // Any other kind closes only with the peer's help, so it is left to the worker's end.
-        if self.handles_errors {
+        // Any other is left to the worker's end.
+        if self.can_close() {
             let params = sys::ucp_request_param_t {
                 op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
                 flags: sys::UCP_EP_CLOSE_FLAG_FORCE,

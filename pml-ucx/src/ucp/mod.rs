@@ -7,6 +7,7 @@ mod datatype;
 mod endpoint;
 mod library;
 mod requests;
+mod sockets;
 mod tagged;
 mod worker;
 

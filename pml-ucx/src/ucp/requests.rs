@@ -28,6 +28,9 @@ pub struct Requests {
     free: Cell<*const Slot>,
     /// Where UCX notes the message that a receive matched, counted from the slot.
     info_offset: Cell<isize>,
+    /// How far in front of the slot UCX keeps a request's status, if that has been confirmed.
+    status_offset: Cell<Option<usize>>,
+    request_size: usize,
     pub finished: RefCell<Vec<Completion>>,
 }
 
@@ -85,6 +88,8 @@ impl Requests {
             chunks: RefCell::default(),
             free: Cell::new(ptr::null()),
             info_offset: Cell::new(std::mem::offset_of!(Slot, spare_info) as isize),
+            status_offset: Cell::new(None),
+            request_size,
             finished: RefCell::default(),
         }
     }
@@ -149,6 +154,27 @@ impl Requests {
         if (-(self.prefix as isize)..=last).contains(&offset) {
             self.info_offset.set(offset);
         }
+    }
+
+    /// Confirms, on a receive that has just been cancelled, that a request begins with its status.
+    pub fn locate_status(&self, cancelled: Handle) {
+        let Some(slot) = self.get(cancelled) else { return };
+        // SAFETY: the byte is inside the request, which UCX does not hold now.
+        let first = unsafe { Self::status(slot, self.request_size).read() };
+        self.status_offset.set((first == sys::UCS_ERR_CANCELED).then_some(self.request_size));
+    }
+
+    /// Has UCX drop the fragments that are yet to come for a matched receive, as it does after a
+    /// truncation. No call does that. Returns whether this UCX is one that it can be done to.
+    pub fn spoil(&self, slot: &Slot) -> bool {
+        let Some(offset) = self.status_offset.get() else { return false };
+        // SAFETY: it is the request's status, and no call into UCX is running.
+        unsafe { Self::status(slot, offset).write(sys::UCS_ERR_CANCELED) };
+        true
+    }
+
+    fn status(slot: &Slot, offset: usize) -> *mut sys::ucs_status_t {
+        ptr::with_exposed_provenance_mut(ptr::from_ref(slot).addr() - offset)
     }
 
     #[inline]

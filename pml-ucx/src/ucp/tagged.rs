@@ -121,9 +121,11 @@ impl Worker {
     }
 
     /// Fails a transfer that UCX would wait on for ever, and leaves its request to UCX.
-    /// Nothing more may be able to pass to or from its peer, or the buffer is not yet free.
+    /// Fragments that still come are dropped. Nothing else may be able to touch the buffer.
     pub fn abandon(&self, transfer: &Transfer, fault: Fault) {
-        if let Some(slot) = self.requests.get(transfer.handle) {
+        if let Some(slot) = self.requests.get(transfer.handle)
+            && (transfer.message == Message::Outgoing || self.requests.spoil(slot))
+        {
             slot.stage.set(Stage::Abandoned);
             let completion = Completion { token: transfer.token, result: Err(fault) };
             self.requests.finished.borrow_mut().push(completion);
@@ -136,6 +138,7 @@ impl Worker {
         let receive = RecvOp { pattern, peer: None, buffer: RecvBuffer::EMPTY, token: Token(0) };
         if let Ok(Received::Posted(handle)) = self.receive(&receive) {
             self.withdraw(handle, receive.token, Fault::Cancelled);
+            self.requests.locate_status(handle);
         }
         self.requests.finished.borrow_mut().clear();
     }

@@ -44,9 +44,11 @@ pub enum Note {
     Farewell,
     /// The sender is testing whether anything gets through.
     Echo,
+    /// The sender has given the receiver up, and touches its memory no more.
+    Parting,
 }
 
-const NOTES: [Note; 3] = [Note::Hello, Note::Farewell, Note::Echo];
+const NOTES: [Note; 4] = [Note::Hello, Note::Farewell, Note::Echo, Note::Parting];
 
 /// Who a worker is and how to reach it: a [`PeerId`], the error mode, then UCX's address.
 #[derive(Clone)]
@@ -116,6 +118,7 @@ impl Worker {
         worker.listen::<0>()?;
         worker.listen::<1>()?;
         worker.listen::<2>()?;
+        worker.listen::<3>()?;
         worker.study_requests();
         Ok(worker)
     }
@@ -145,6 +148,15 @@ impl Worker {
             completions.append(&mut finished);
         }
         any
+    }
+
+    /// Takes out the completions that are `wanted`.
+    pub fn extract_completions(&self, wanted: impl Fn(&Completion) -> bool) -> Vec<Completion> {
+        self.requests.finished.borrow_mut().extract_if(.., |end| wanted(end)).collect()
+    }
+
+    pub fn return_completions(&self, completions: &mut Vec<Completion>) {
+        self.requests.finished.borrow_mut().append(completions);
     }
 
     #[inline]

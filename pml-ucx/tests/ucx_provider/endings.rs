@@ -1,10 +1,11 @@
 //! Peers that leave, or stop dead at the worst moment.
 
 use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use tagweave_common::*;
 
-use crate::job::{Process, connect, from, into, pass, processes, run};
+use crate::job::{Process, connect, from, into, pass, pattern, processes, run};
 
 /// A process that does nothing more is as a killed one, without UCX's finding out.
 fn kill(process: Process) -> PeerId {
@@ -129,6 +130,65 @@ fn a_message_cut_off_between_fragments_fails_its_receive() {
     }
 }
 
+/// Polls both for long enough that all that can arrive has. Each gives up whom it is told is lost.
+fn settle(a: &mut Process, b: &mut Process) {
+    let end = Instant::now() + Duration::from_millis(200);
+    let mut idle = 0;
+    run([a, b], |both| {
+        for process in both {
+            idle = if process.poll() { 0 } else { idle + 1 };
+            for notice in std::mem::take(&mut process.notices) {
+                if let Notice::Lost(peer, _) = notice {
+                    process.provider.lose_peer(peer);
+                }
+            }
+        }
+        idle > 1000 && Instant::now() > end
+    });
+}
+
+#[test]
+fn the_rest_of_a_message_does_not_land_once_its_receive_has_failed() {
+    const LEN: usize = 100_000;
+    const CANARY: u8 = 0xc5;
+    let [mut a, mut b] = processes();
+    connect(&mut a, &mut b);
+    let (message, mut room) = (vec![9; LEN], vec![0; LEN]);
+    let count = send_until_stuck(&mut a, b.id, &message);
+    let receives: Vec<Token> =
+        (0..count).map(|_| b.receive(Some(a.id), 1, into(&mut room))).collect();
+    b.give_up(a.id);
+    receives.iter().for_each(|&receive| b.cancel(receive));
+    b.poll();
+    let have_ended = |b: &Process| receives.iter().all(|&receive| b.result(receive).is_some());
+    if !have_ended(&b) {
+        assert_eq!(b.provider.held_for(), [a.id]);
+        run([&mut a, &mut b], |[_, b]| have_ended(b));
+    }
+    room.fill(CANARY);
+    settle(&mut a, &mut b);
+    assert!(room.iter().all(|byte| *byte == CANARY));
+}
+
+#[test]
+fn a_live_peer_cannot_read_a_send_that_has_failed() {
+    let [mut a, mut b] = processes();
+    let in_memory = connect(&mut a, &mut b).contains("/memory");
+    let (mut message, mut room) = (vec![9; 4 << 20], vec![0; 4 << 20]);
+    let sent = a.send(b.id, 1, from(&message), SendMode::Standard);
+    run([&mut b], |[b]| b.provider.probe(&pattern(None, 1), None).unwrap().is_some());
+    a.give_up(b.id);
+    assert_eq!(a.result(sent).is_none(), in_memory);
+    assert_eq!(a.provider.held_for(), Vec::from_iter(in_memory.then_some(b.id)));
+    if !in_memory {
+        message.fill(0xc5);
+    }
+    let received = b.receive(Some(a.id), 1, into(&mut room));
+    settle(&mut a, &mut b);
+    assert_eq!((a.result(sent), a.provider.held_for()), (Some(Err(Fault::PeerLost(b.id))), vec![]));
+    assert!(!room.contains(&0xc5), "{:?}", b.result(received));
+}
+
 /// Stops its thread for good in the middle of a send.
 struct Fatal(mpsc::Sender<()>);
 
@@ -175,7 +235,7 @@ fn a_full_queue_at_a_live_peer_is_not_taken_for_a_blocked_one() {
     a.lose(kill(gone));
     // The watch ticks every 2 ms and gives its verdict within 600 ticks.
     for _ in 0..600 {
-        std::thread::sleep(std::time::Duration::from_millis(2));
+        std::thread::sleep(Duration::from_millis(2));
         a.poll();
     }
     assert_eq!(pass(&mut a, &mut b, from(&[1; 8]), into(&mut [0; 8])).len, 8);

@@ -57,8 +57,7 @@ impl Process {
 
     pub fn receive(&mut self, from: Option<PeerId>, tag: i32, buffer: RecvBuffer) -> Token {
         let token = self.token();
-        let source = from.map(|peer| Rank(peer.index));
-        let pattern = Pattern { cid: LocalCid(0), source, tag: TagFilter::Exactly(Tag(tag)) };
+        let pattern = pattern(from, tag);
         match self.provider.receive(&RecvOp { pattern, peer: from, buffer, token }) {
             Ok(Received::Posted(handle)) => drop(self.handles.insert(token.0, handle)),
             Ok(Received::Done(status)) => drop(self.results.insert(token.0, Ok(status))),
@@ -93,9 +92,20 @@ impl Process {
         moved
     }
 
-    /// Gives up a peer and waits until nothing more comes from it.
+    /// Gives up a peer that has ended, and waits until nothing more comes from it.
     pub fn lose(&mut self, peer: PeerId) {
         self.provider.lose_peer(peer);
+        self.provider.note_end(peer);
+        self.drain(peer);
+    }
+
+    /// The same for a peer that may be alive.
+    pub fn give_up(&mut self, peer: PeerId) {
+        self.provider.lose_peer(peer);
+        self.drain(peer);
+    }
+
+    fn drain(&mut self, peer: PeerId) {
         run([self], |[me]| me.notices.contains(&Notice::Drained(peer)));
     }
 
@@ -103,6 +113,11 @@ impl Process {
         self.next_token += 1;
         Token(self.next_token)
     }
+}
+
+pub fn pattern(from: Option<PeerId>, tag: i32) -> Pattern {
+    let source = from.map(|peer| Rank(peer.index));
+    Pattern { cid: LocalCid(0), source, tag: TagFilter::Exactly(Tag(tag)) }
 }
 
 /// Polls the processes in turn until `done`.
