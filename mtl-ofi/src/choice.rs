@@ -1,5 +1,6 @@
 //! Chooses among the providers and devices that libfabric lists.
 
+use tagweave_common::parameters::KEEP_GOING;
 use tagweave_common::{Context, Device, Error, Fabric, Result};
 
 use crate::fabric::Description;
@@ -32,9 +33,13 @@ pub fn choose(listed: &[Description], context: &Context<'_>) -> Result<usize> {
     });
     let named_exactly =
         |entry: &Description| include.iter().any(|name| name.eq_ignore_ascii_case(&entry.provider));
+    // By itself `tcp` cannot close the connection to a host that has vanished. Under `ofi_rxm` it can.
+    let clings =
+        |entry: &Description| entry.provider == "tcp" && context.parameters.get(&KEEP_GOING);
     let best = allowed
         .min_by_key(|entry| {
-            (entry.is_any_of(UNSOUND), entry.is_any_of(LAST_RESORT), !named_exactly(entry))
+            let (unsound, last) = (entry.is_any_of(UNSOUND), entry.is_any_of(LAST_RESORT));
+            (unsound, last, !named_exactly(entry), clings(entry))
         })
         .ok_or_else(|| nothing_allowed(listed, &include, &exclude))?;
     check_fitness(best, !include.is_empty(), context)?;
@@ -55,6 +60,11 @@ impl Description {
     pub fn is_any_of(&self, names: &[impl AsRef<str>]) -> bool {
         let mut own = self.provider.split(';').chain([self.provider.as_str()]);
         own.any(|own| names.iter().any(|name| name.as_ref().eq_ignore_ascii_case(own)))
+    }
+
+    /// Whether it is of the kinds that a machine without RDMA hardware has too.
+    pub fn needs_no_hardware(&self) -> bool {
+        [ON_SOCKETS, ONE_MACHINE].iter().any(|names| self.is_any_of(names))
     }
 
     /// Whether no other machine can reach it.
@@ -187,6 +197,13 @@ mod tests {
         assert_eq!(chosen(LAPTOP, &tcp, &[], true), Ok(("tcp", "lo")));
         assert_eq!(chosen(EFA_NODE, &tcp, &["efa_0"], true), Ok(("tcp;ofi_rxm", "eth0")));
         assert_eq!(chosen(LAPTOP, &[(EXCLUDE.spec.name, "tcp")], &[], true), Ok(("shm", "shm")));
+    }
+
+    #[test]
+    fn a_job_that_is_to_go_on_takes_the_tcp_that_can_close_a_connection() {
+        let node = &[("tcp", "lo"), ("tcp;ofi_rxm", "lo")];
+        assert_eq!(chosen(node, &[], &[], true), Ok(node[0]));
+        assert_eq!(chosen(node, &[(KEEP_GOING.spec.name, "true")], &[], true), Ok(node[1]));
     }
 
     #[test]

@@ -18,7 +18,7 @@ use tagweave_common::{
     Capabilities, Component, Context, Error, Offer, Properties, Provider, Result,
 };
 
-use crate::fabric::{Description, Info, Library, Objects, Region, set_default};
+use crate::fabric::{Description, Info, Library, Objects, Region, Wishes, set_default};
 use crate::plan::{Matching, Plan};
 use crate::provider::OfiProvider;
 
@@ -73,26 +73,39 @@ impl Component for Ofi {
         }
         let objects =
             Objects::open(info, context.job_size as usize, plan.shared_memory.then(Region::new))?;
-        Ok(Box::new(OfiProvider::new(objects, &description, plan, properties, context.me)?))
+        Ok(Box::new(OfiProvider::new(objects, &description, plan, properties, library, context)?))
     }
 }
 
 /// Finds the endpoint to open and the way to use it.
 fn select(library: &'static Library, context: &Context<'_>) -> Result<(Info, Description, Plan)> {
-    let list = |directed| {
-        Info::list(library, directed)
+    let list = |wishes| {
+        Info::list(library, wishes)
             .map_err(|cause| Error::system("list libfabric's providers", cause))
     };
-    let mut infos = list(false)?;
-    let descriptions: Vec<_> = infos.iter().map(Info::describe).collect();
-    let mut info = infos.swap_remove(choice::choose(&descriptions, context)?);
+    let best = |wishes| -> Result<Info> {
+        let mut infos = list(wishes)?;
+        let descriptions: Vec<_> = infos.iter().map(Info::describe).collect();
+        Ok(infos.swap_remove(choice::choose(&descriptions, context)?))
+    };
+    let registration = context.parameters.get(&parameters::REGISTRATION) == "always";
+    let mut wishes = Wishes { directed: false, registration };
+    let mut chosen = best(wishes);
+    let has_hardware = context.devices.iter().any(|device| device.active);
+    let misses_hardware = |info: &Info| has_hardware && info.describe().needs_no_hardware();
+    if !wishes.registration && chosen.as_ref().map_or(true, misses_hardware) {
+        // A provider that needs its buffers registered is listed only for those who offer that.
+        wishes.registration = true;
+        chosen = best(wishes);
+    }
+    let mut info = chosen?;
     let mut description = info.describe();
     if Matching::choose(&description, library.version, context.parameters)? == Matching::Libfabric {
         let same = |other: &Info| {
             let other = other.describe();
             (&other.provider, &other.domain) == (&description.provider, &description.domain)
         };
-        if let Some(other) = list(true)?.into_iter().find(same) {
+        if let Some(other) = list(Wishes { directed: true, ..wishes })?.into_iter().find(same) {
             (description, info) = (other.describe(), other);
         }
     }
@@ -101,6 +114,11 @@ fn select(library: &'static Library, context: &Context<'_>) -> Result<(Info, Des
 }
 
 fn properties(library: &Library, description: &Description, plan: &Plan) -> Properties {
+    let registration = match (description.needs_registration, plan.registers) {
+        (true, _) => "by tagweave, as FI_MR_LOCAL asks",
+        (false, true) => "by tagweave",
+        (false, false) => "left to libfabric",
+    };
     Properties {
         layout: plan.tags.layout,
         capabilities: Capabilities::EXTENDED_CID,
@@ -112,6 +130,7 @@ fn properties(library: &Library, description: &Description, plan: &Plan) -> Prop
             ("domain", description.domain.clone()),
             ("tag mode", plan.tag_mode.into()),
             ("matching", plan.matching.to_string()),
+            ("registration", registration.into()),
             ("longest whole message", plan.whole_limit.to_string()),
         ],
     }

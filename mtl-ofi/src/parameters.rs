@@ -37,6 +37,20 @@ pub static MESSAGE_LIMIT: Parameter<usize> = Parameter::size(
     "The most bytes given to libfabric as one message; longer messages go in pieces",
 );
 
+pub static EAGER_LIMIT: Parameter<usize> = Parameter::size(
+    "mtl_ofi_eager_limit",
+    4096,
+    1 << 30,
+    "1g",
+    "Where libfabric matches, the longest message that it is given before its receive is known",
+);
+
+pub static REGISTRATION: Parameter<&str> = Parameter::choice(
+    "mtl_ofi_registration",
+    &["auto", "always"],
+    "Whether tagweave registers buffers only for a provider that cannot do without",
+);
+
 pub fn all() -> Vec<&'static Spec> {
     vec![
         &LIBRARY.spec,
@@ -45,6 +59,8 @@ pub fn all() -> Vec<&'static Spec> {
         &TAG_MODE.spec,
         &MATCHING.spec,
         &MESSAGE_LIMIT.spec,
+        &EAGER_LIMIT.spec,
+        &REGISTRATION.spec,
         &KEEP_GOING.spec,
     ]
 }

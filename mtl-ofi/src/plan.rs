@@ -7,7 +7,7 @@ use tagweave_common::parameters::KEEP_GOING;
 use tagweave_common::{Context, Error, Parameters, Result, TagLayout};
 
 use crate::fabric::{Description, Version};
-use crate::parameters::{MATCHING, MESSAGE_LIMIT, TAG_MODE};
+use crate::parameters::{EAGER_LIMIT, MATCHING, MESSAGE_LIMIT, REGISTRATION, TAG_MODE};
 use crate::wire::{LONGEST_PACKET, PROTOCOL_BITS, Tags};
 
 /// The longest piece on a provider in software. libfabric shows no progress within a piece, so
@@ -46,6 +46,12 @@ pub struct Plan {
     pub overflow: usize,
     /// Whether it is `shm`.
     pub shared_memory: bool,
+    /// Whether it runs on TCP connections.
+    pub streams: bool,
+    /// Whether it is `ofi_rxm`, which can close the connection to one peer.
+    pub connects: bool,
+    /// Whether tagweave registers every buffer.
+    pub registers: bool,
 }
 
 impl Plan {
@@ -66,14 +72,16 @@ impl Plan {
             limit = limit.min(provider.max_inject);
         }
         let whole_limit = limit.min(match (eager_limit, matching) {
-            (Some(eager_limit), _) => eager_limit,
-            (None, Matching::Tagweave) => DEFAULT_WHOLE_LIMIT,
-            (None, Matching::Libfabric) => usize::MAX,
+            (_, Matching::Tagweave) => eager_limit.unwrap_or(DEFAULT_WHOLE_LIMIT),
+            (Some(own), Matching::Libfabric) if !parameters.is_set(&EAGER_LIMIT) => own,
+            (_, Matching::Libfabric) => parameters.get(&EAGER_LIMIT),
         });
-        // These drop the connection or the tag when they truncate.
+        // These drop the connection or the tag when they truncate, or never end a rendezvous
+        // that is truncated to nothing.
         let cannot_truncate = matching == Matching::Libfabric
-            && eager_limit.is_some()
-            && (shared_memory || version < Version(2, 0));
+            && eager_limit.is_some_and(|eager_limit| {
+                shared_memory || version < Version(2, 0) || whole_limit > eager_limit
+            });
         if whole_limit < LONGEST_PACKET {
             return Err(Error::unavailable(format!(
                 "libfabric's `{}` sends only {whole_limit} bytes at once, and {LONGEST_PACKET} are \
@@ -94,6 +102,9 @@ impl Plan {
             completes_in_order: eager_limit.is_some(),
             overflow: if cannot_truncate { whole_limit } else { 0 },
             shared_memory,
+            streams: provider.is_any_of(&["tcp", "net"]),
+            connects: provider.is_any_of(&["ofi_rxm"]),
+            registers: provider.needs_registration || parameters.get(&REGISTRATION) == "always",
         })
     }
 }

@@ -19,6 +19,9 @@ pub const ROLES: &[Role] = &[
     ("close", close),
     ("carry-on", carry_on),
     ("stopped", stopped),
+    ("alone", alone),
+    ("late-thread", late_thread),
+    ("quiet-death", quiet_death),
 ];
 
 const TAG: Tag = Tag(0);
@@ -38,7 +41,10 @@ pub fn tests() -> Vec<Trial> {
         ("a_session_closes_with_sends_queued_for_the_dead", "close", 2, 1),
         ("survivors_acknowledge_revoke_and_go_on", "carry-on", 4, 3),
     ];
-    let mut tests = Vec::new();
+    let mut tests = tests![
+        a_receive_that_nobody_can_answer_fails,
+        a_receive_from_any_finds_every_death_without_the_launcher,
+    ];
     for provider in PROVIDERS {
         for (name, role, ranks, finishers) in kills {
             tests.push(Trial::test(format!("{name}_on_{provider}"), move || {
@@ -58,6 +64,28 @@ pub fn tests() -> Vec<Trial> {
         }));
     }
     tests
+}
+
+fn a_receive_that_nobody_can_answer_fails() {
+    let start = |provider, role| job(&format!("-n 1 --mca pml {provider}"), role).start();
+    let jobs = PROVIDERS.map(|provider| start(provider, "alone"));
+    for job in jobs.into_iter().chain([start("shm", "late-thread")]) {
+        finished(job.exits(0), 1);
+    }
+}
+
+/// This `mpirun` sends no events.
+fn a_receive_from_any_finds_every_death_without_the_launcher() {
+    const LINE: &str = r#"mpirun --allow-run-as-root --oversubscribe --bind-to none \
+        --enable-recovery -n 20 sh -c '"$RANK" || true'"#;
+    let mut job = confined(LINE, "quiet-death").env("TAGWEAVE_MCA_pml_base_verbose", "1");
+    job = job.env("TAGWEAVE_MCA_pml", "shm");
+    job.wait();
+    let log = job.stderr();
+    let (before, _) = log.split_once("answered").unwrap();
+    let by_rank_0 =
+        |line: &str| line.starts_with("[tagweave 0]") && line.ends_with("19 has exited");
+    assert!(before.lines().any(by_rank_0));
 }
 
 /// `make test-faults-prterun` says where that launcher is.
@@ -237,6 +265,49 @@ fn carry_on() -> Result<()> {
     assert_eq!(freed, Err(Error::Revoked));
     traffic::rounds(&survivors, 2)?;
     finish()
+}
+
+fn alone() -> Result<()> {
+    let world = Session::open()?.world()?;
+    world.send(&0u8, Rank(0), TAG)?;
+    world.receive(&mut 0u8, Any, TAG)?;
+    let outcomes = [world.receive(&mut 0u8, Any, TAG), world.probe(Rank(0), TAG)];
+    assert!(outcomes.iter().all(|outcome| matches!(outcome, Err(Error::Argument(_)))));
+    finish()
+}
+
+/// A thread that has yet to make its first call can still answer.
+fn late_thread() -> Result<()> {
+    let world = Session::open()?.world()?;
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            thread::sleep(Duration::from_secs(2));
+            world.send(&0u8, Rank(0), TAG).unwrap();
+        });
+        world.receive(&mut 0u8, Any, TAG)
+    })?;
+    finish()
+}
+
+/// Rank 0 watches 16 members at a time, and only the last of 19 dies.
+fn quiet_death() -> Result<()> {
+    let world = Session::open()?.world()?;
+    let last = world.size() as u32 - 1;
+    world.barrier()?;
+    match world.rank().0 {
+        0 => {
+            world.receive(&mut 0u8, Any, TAG)?;
+            eprintln!("answered");
+            return (1..last).try_for_each(|rank| world.send(&0u8, Rank(rank), TAG));
+        }
+        1 => {
+            thread::sleep(Duration::from_secs(3));
+            world.send(&0u8, Rank(0), TAG)?;
+        }
+        rank if rank == last => die_soon(),
+        _ => {}
+    }
+    world.receive(&mut 0u8, Rank(0), TAG).map(drop)
 }
 
 /// Rank 1 is stopped for several host timeouts, while rank 0 fills every buffer on the way to it.

@@ -44,13 +44,20 @@ fn main() -> ExitCode {
 
 /// `tagweave run` with these options, and this program in `role`.
 fn job(options: &str, role: &str) -> Job {
-    tagweave(&format!("run {options}")).args(env::current_exe()).env(ROLE, role)
+    cast(tagweave(&format!("run {options}")).args(env::current_exe()), role)
 }
 
 /// A shell script under `wrapper`, in which `$RANK` is this program in `role`.
 fn script(wrapper: &[&str], text: &str, role: &str) -> Job {
     let shell = Job::new(wrapper[0]).args(&wrapper[1..]).args(["sh", "-ec", text]);
-    shell.env("TAGWEAVE", TAGWEAVE).env("RANK", env::current_exe().unwrap()).env(ROLE, role)
+    cast(shell.env("TAGWEAVE", TAGWEAVE).env("RANK", env::current_exe().unwrap()), role)
+}
+
+/// `FABRIC_LIBRARIES` may name a folder with another UCX and libfabric.
+fn cast(job: Job, role: &str) -> Job {
+    let job = job.env(ROLE, role);
+    let Some(folder) = env::var_os("FABRIC_LIBRARIES") else { return job };
+    job.env("TAGWEAVE_MCA_pml_ucx_library", &folder).env("TAGWEAVE_MCA_mtl_ofi_library", &folder)
 }
 
 /// A [`script`] on a host of its own, with only loopback and 16 MiB for shared-memory files.

@@ -12,6 +12,7 @@ use slab::Slab;
 use tagweave_common::{RecvBuffer, SendBuffer};
 use tagweave_libfabric_sys::{self as sys, fi_cq_tagged_entry, iovec};
 
+use super::registrar::Registrar;
 use super::{Address, Errno, Objects};
 
 /// How many completions one read of the queue takes.
@@ -21,6 +22,7 @@ const BATCH: usize = 64;
 pub struct Endpoint<P> {
     /// First, so that it closes before the memory of its operations is freed.
     pub objects: Objects,
+    registrar: Option<Box<Registrar>>,
     operations: Slab<Started<P>>,
     /// By the operations' keys. libfabric keeps their addresses.
     #[allow(clippy::vec_box)]
@@ -119,16 +121,34 @@ struct Context {
 
 impl<P: Copy> Endpoint<P> {
     /// Wraps an open endpoint. Receives can take `overflow` bytes more than they have room for.
-    pub fn new(objects: Objects, max_inject: usize, overflow: usize) -> Self {
-        Self {
+    pub fn new(
+        objects: Objects,
+        max_inject: usize,
+        overflow: usize,
+        registers: bool,
+    ) -> Result<Self, Errno> {
+        let mut endpoint = Self {
+            registrar: registers.then(|| Box::new(objects.registrar())),
             objects,
             operations: Slab::new(),
             contexts: Vec::new(),
             batch: Box::new([fi_cq_tagged_entry::default(); BATCH]),
             unread: 0..0,
             max_inject,
-            overflow: Vec::with_capacity(overflow),
+            overflow: Vec::new(),
+        };
+        endpoint.overflow = endpoint.lasting_buffer(overflow)?;
+        Ok(endpoint)
+    }
+
+    /// A buffer for [`receive_owned`](Self::receive_owned), which is registered only once. The
+    /// caller keeps it, at this capacity, for as long as the endpoint.
+    pub fn lasting_buffer(&mut self, capacity: usize) -> Result<Vec<u8>, Errno> {
+        let mut buffer = Vec::with_capacity(capacity);
+        if let Some(registrar) = self.registrar.as_mut().filter(|_| capacity > 0) {
+            registrar.keep(capacity_of(&mut buffer))?;
         }
+        Ok(buffer)
     }
 
     /// Sends a range of `buffer`. Returns whether that is over, in which case nothing finishes.
@@ -202,14 +222,16 @@ impl<P: Copy> Endpoint<P> {
         purpose: P,
     ) -> Result<bool, Refusal> {
         let (endpoint, base, len) = (self.objects.endpoint.raw, bytes.cast(), bytes.len());
-        let (context, none) = (self.next_context(), ptr::null_mut());
+        let key = self.next_key();
+        let source = iovec { iov_base: bytes.cast_mut().cast(), iov_len: len };
+        let (context, how) = (self.context(key), self.describe(key, source, sys::FI_SEND)?);
         // SAFETY: the bytes are lent or in `memory`, which is kept until the send has finished.
-        accepted(unsafe {
+        self.started(key, unsafe {
             match data {
                 Some(data) => {
-                    call!(endpoint, tagged => senddata(base, len, none, data, to, bits, context))
+                    call!(endpoint, tagged => senddata(base, len, how, data, to, bits, context))
                 }
-                None => call!(endpoint, tagged => send(base, len, none, to, bits, context)),
+                None => call!(endpoint, tagged => send(base, len, how, to, bits, context)),
             }
         })?;
         self.keep(purpose, memory);
@@ -226,8 +248,8 @@ impl<P: Copy> Endpoint<P> {
         purpose: P,
     ) -> Result<Operation, Refusal> {
         let (room, memory) = room_in(buffer, range);
-        let context = self.next_context();
-        self.post(filter, room, context, 0)?;
+        let key = self.next_key();
+        self.post(filter, room, key, 0)?;
         Ok(self.keep(purpose, memory))
     }
 
@@ -239,9 +261,8 @@ impl<P: Copy> Endpoint<P> {
         bytes: &mut Vec<u8>,
         purpose: P,
     ) -> Result<(), Refusal> {
-        let room = iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.capacity() };
-        let context = self.next_context();
-        self.post(filter, room, context, 0)?;
+        let key = self.next_key();
+        self.post(filter, capacity_of(bytes), key, 0)?;
         self.keep(purpose, Memory::Incoming(std::mem::take(bytes)));
         Ok(())
     }
@@ -249,8 +270,8 @@ impl<P: Copy> Endpoint<P> {
     /// Looks for a waiting message, and with `claim` sets it aside for the operation returned.
     pub fn peek(&mut self, filter: Filter, claim: bool, purpose: P) -> Result<Operation, Refusal> {
         let flags = u64::from(sys::FI_PEEK) | if claim { sys::FI_CLAIM } else { 0 };
-        let context = self.next_context();
-        self.post_message(filter, &[], context, flags)?;
+        let key = self.next_key();
+        self.post_message(filter, &[], key, flags)?;
         Ok(self.keep(purpose, if claim { Memory::Claiming } else { Memory::Lent(0) }))
     }
 
@@ -266,33 +287,27 @@ impl<P: Copy> Endpoint<P> {
         assert!(matches!(self.operations[key].memory, Memory::Claimed));
         let (room, memory) = room_in(buffer, 0..len);
         let filter = Filter { bits, ignore: 0, source: None };
-        self.post(filter, room, self.context(key), sys::FI_CLAIM)?;
+        self.post(filter, room, key, sys::FI_CLAIM)?;
         self.operations[key] = Started { purpose: Some(purpose), memory };
         Ok(())
     }
 
     #[inline]
-    fn post(
-        &mut self,
-        filter: Filter,
-        room: iovec,
-        context: *mut c_void,
-        flags: u64,
-    ) -> Result<(), Refusal> {
+    fn post(&mut self, filter: Filter, room: iovec, key: usize, flags: u64) -> Result<(), Refusal> {
         let overflow = self.overflow.capacity();
         if room.iov_len < overflow {
-            let overflow = iovec { iov_base: self.overflow.as_mut_ptr().cast(), iov_len: overflow };
-            let rooms = [room, overflow];
+            let rooms = [room, capacity_of(&mut self.overflow)];
             let rooms = &rooms[usize::from(room.iov_len == 0)..];
-            return self.post_message(filter, rooms, context, flags);
+            return self.post_message(filter, rooms, key, flags);
         } else if flags != 0 {
-            return self.post_message(filter, &[room], context, flags);
+            return self.post_message(filter, &[room], key, flags);
         }
         let (iovec { iov_base, iov_len }, Filter { bits, ignore, .. }) = (room, filter);
-        let (endpoint, from, none) = (self.objects.endpoint.raw, filter.sender(), ptr::null_mut());
+        let (endpoint, from) = (self.objects.endpoint.raw, filter.sender());
+        let (context, how) = (self.context(key), self.describe(key, room, sys::FI_RECV)?);
         // SAFETY: the caller keeps the room and the context until the receive has finished.
-        accepted(unsafe {
-            call!(endpoint, tagged => recv(iov_base, iov_len, none, from, bits, ignore, context))
+        self.started(key, unsafe {
+            call!(endpoint, tagged => recv(iov_base, iov_len, how, from, bits, ignore, context))
         })
     }
 
@@ -300,21 +315,47 @@ impl<P: Copy> Endpoint<P> {
         &mut self,
         filter: Filter,
         rooms: &[iovec],
-        context: *mut c_void,
+        key: usize,
         flags: u64,
     ) -> Result<(), Refusal> {
+        let mut descriptors = [ptr::null_mut(); 2];
+        for (descriptor, room) in descriptors.iter_mut().zip(rooms) {
+            *descriptor = self.describe(key, *room, sys::FI_RECV)?;
+        }
         let message = sys::fi_msg_tagged {
             msg_iov: rooms.as_ptr(),
+            desc: if self.registrar.is_some() { descriptors.as_mut_ptr() } else { ptr::null_mut() },
             iov_count: rooms.len(),
             addr: filter.sender(),
             tag: filter.bits,
             ignore: filter.ignore,
-            context,
+            context: self.context(key),
             ..Default::default()
         };
         let flags = flags | u64::from(sys::FI_COMPLETION);
         // SAFETY: the caller keeps the rooms and the context until the receive has finished.
-        accepted(unsafe { call!(self.objects.endpoint.raw, tagged => recvmsg(&message, flags)) })
+        let code = unsafe { call!(self.objects.endpoint.raw, tagged => recvmsg(&message, flags)) };
+        self.started(key, code)
+    }
+
+    /// What libfabric is told about the memory of an operation that is about to start.
+    #[inline]
+    fn describe(&mut self, key: usize, memory: iovec, access: u32) -> Result<*mut c_void, Refusal> {
+        let Some(registrar) = &mut self.registrar else { return Ok(ptr::null_mut()) };
+        registrar.describe(key, memory, access).map_err(Refusal::Failed)
+    }
+
+    /// Reads the answer of the call that starts an operation.
+    #[inline]
+    fn started(&mut self, key: usize, code: isize) -> Result<(), Refusal> {
+        accepted(code).inspect_err(|_| self.unregister(key))
+    }
+
+    #[inline]
+    fn unregister(&mut self, key: usize) {
+        if let Some(registrar) = &mut self.registrar {
+            registrar.release(key);
+        }
     }
 
     /// Asks for an operation to end soon. One that has matched goes on.
@@ -324,16 +365,21 @@ impl<P: Copy> Endpoint<P> {
     }
 
     /// The unfinished operations whose purposes are `wanted`.
-    pub fn find(&self, wanted: impl Fn(P) -> bool) -> Vec<Operation> {
-        let found =
-            self.operations.iter().filter(|(_, started)| started.purpose.is_some_and(&wanted));
-        found.map(|(key, _)| Operation(key)).collect()
+    pub fn find(&self, wanted: impl Fn(P) -> bool) -> Vec<(Operation, P)> {
+        let all = self.operations.iter();
+        let all = all.filter_map(|(key, started)| Some((Operation(key), started.purpose?)));
+        all.filter(|(_, purpose)| wanted(*purpose)).collect()
     }
 
-    /// Gives up waiting for an operation whose peer has ended, and returns its purpose. Some
-    /// providers never finish such an operation; with the peer gone, nothing moves its bytes.
-    pub fn abandon(&mut self, Operation(key): Operation) -> Option<P> {
-        self.operations[key].purpose.take()
+    /// Whether libfabric works on the caller's memory for an operation, rather than on a copy.
+    pub fn is_lent(&self, Operation(key): Operation) -> bool {
+        matches!(self.operations[key].memory, Memory::Lent(_))
+    }
+
+    /// Gives up waiting for an operation that libfabric may never finish. If its memory
+    /// [is lent](Self::is_lent), nothing may be able to move its bytes any more.
+    pub fn abandon(&mut self, Operation(key): Operation) {
+        self.operations[key].purpose = None;
     }
 
     /// Moves messages and reads the completion queue, once all of the last read has been taken.
@@ -396,6 +442,7 @@ impl<P: Copy> Endpoint<P> {
             started.memory = Memory::Claimed;
             return Some(Finished { purpose: started.purpose?, result, bytes: Vec::new() });
         }
+        self.unregister(key);
         let Started { purpose, memory } = self.operations.remove(key);
         let (purpose, stored) =
             (purpose?, result.map_or(0, |arrival| arrival.len.min(memory.room())));
@@ -424,14 +471,14 @@ impl<P: Copy> Endpoint<P> {
         (self.operations.contains(key) && self.context(key) == context).then_some(key)
     }
 
-    /// The context of the operation that [`keep`](Self::keep) will add next.
+    /// The key of the operation that [`keep`](Self::keep) will add next, which has a context.
     #[inline]
-    fn next_context(&mut self) -> *mut c_void {
+    fn next_key(&mut self) -> usize {
         let key = self.operations.vacant_key();
         if key == self.contexts.len() {
             self.contexts.push(Box::new(Context { scratch: UnsafeCell::default(), key }));
         }
-        self.context(key)
+        key
     }
 
     #[inline]
@@ -476,6 +523,11 @@ fn room_in(mut buffer: RecvBuffer, range: Range<usize>) -> (iovec, Memory) {
     }
     let mut bytes = Vec::<u8>::with_capacity(iov_len);
     (iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len }, Memory::Staged(bytes, buffer, range))
+}
+
+#[inline]
+fn capacity_of(bytes: &mut Vec<u8>) -> iovec {
+    iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.capacity() }
 }
 
 #[inline]

@@ -1,12 +1,11 @@
 //! Asks libfabric which providers and devices can carry tagged messages.
 
 use std::ffi::{CStr, c_char};
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ptr::{self, NonNull};
 
 use tagweave_libfabric_sys::{self as sys, fi_info};
 
-use super::{Errno, Library};
+use super::{Errno, Library, socket_address};
 
 /// One way to open an endpoint: a provider on a device.
 #[derive(Debug)]
@@ -43,13 +42,26 @@ pub struct Description {
     pub receive_depth: usize,
     /// How many sends can be under way.
     pub send_depth: usize,
+    /// Whether every buffer must be registered.
+    pub needs_registration: bool,
+    /// Whether a registration must be bound to the endpoint and enabled.
+    pub binds_memory: bool,
+}
+
+/// What a listing asks for or offers beyond the least, since each has a price.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Wishes {
+    /// Receives that name their sender.
+    pub directed: bool,
+    /// Registering every buffer. Without the offer EFA and verbs do so themselves, where it pays.
+    pub registration: bool,
 }
 
 impl Info {
     /// Everything that offers ordered, reliable tagged messages, in libfabric's order of
-    /// preference. Receives that name their sender cost time, so they must be asked for.
-    pub fn list(library: &'static Library, directed: bool) -> Result<Vec<Self>, Errno> {
-        let hints = Self::hints(library, directed)?;
+    /// preference.
+    pub fn list(library: &'static Library, wishes: Wishes) -> Result<Vec<Self>, Errno> {
+        let hints = Self::hints(library, wishes)?;
         let mut first = ptr::null_mut();
         // SAFETY: the hints are complete, and a node and a service are optional.
         let listed = Errno::check(unsafe {
@@ -69,7 +81,7 @@ impl Info {
         Ok(infos)
     }
 
-    fn hints(library: &'static Library, directed: bool) -> Result<Self, Errno> {
+    fn hints(library: &'static Library, wishes: Wishes) -> Result<Self, Errno> {
         // SAFETY: without an original, this allocates a zeroed structure.
         let raw = unsafe { (library.functions.fi_dupinfo)(ptr::null()) };
         let mut raw = NonNull::new(raw).ok_or(Errno(sys::FI_ENOMEM))?;
@@ -77,7 +89,7 @@ impl Info {
         unsafe {
             let hints = raw.as_mut();
             hints.caps = (sys::FI_TAGGED | sys::FI_SEND | sys::FI_RECV).into();
-            hints.caps |= if directed { sys::FI_DIRECTED_RECV } else { 0 };
+            hints.caps |= if wishes.directed { sys::FI_DIRECTED_RECV } else { 0 };
             hints.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
             (*hints.ep_attr).type_ = sys::FI_EP_RDM;
             (*hints.tx_attr).msg_order = sys::FI_ORDER_SAS.into();
@@ -86,9 +98,9 @@ impl Info {
             domain.threading = sys::FI_THREAD_DOMAIN;
             domain.data_progress = sys::FI_PROGRESS_MANUAL;
             domain.resource_mgmt = sys::FI_RM_ENABLED;
-            // These bind only those who register memory. Leaving out `FI_MR_LOCAL` makes EFA and
-            // verbs register buffers themselves, through their caches.
-            domain.mr_mode = (sys::FI_MR_VIRT_ADDR
+            let local = if wishes.registration { sys::FI_MR_LOCAL } else { 0 };
+            domain.mr_mode = (local
+                | sys::FI_MR_VIRT_ADDR
                 | sys::FI_MR_ALLOCATED
                 | sys::FI_MR_PROV_KEY
                 | sys::FI_MR_ENDPOINT) as _;
@@ -102,6 +114,7 @@ impl Info {
         unsafe {
             let info = self.raw.as_ref();
             let format = (*info.ep_attr).mem_tag_format;
+            let memory_modes = (*info.domain_attr).mr_mode as u32;
             Description {
                 provider: text((*info.fabric_attr).prov_name),
                 domain: text((*info.domain_attr).name),
@@ -113,26 +126,20 @@ impl Info {
                 max_inject: (*info.tx_attr).inject_size,
                 receive_depth: (*info.rx_attr).size,
                 send_depth: (*info.tx_attr).size,
+                needs_registration: memory_modes & sys::FI_MR_LOCAL != 0,
+                binds_memory: memory_modes & sys::FI_MR_ENDPOINT != 0,
             }
         }
     }
 
     fn is_loopback(&self) -> bool {
-        // SAFETY: `self` owns the structure, whose source address is of the format that it names.
+        // SAFETY: `self` owns the structure and its source address.
         unsafe {
-            let fi_info { addr_format, src_addr, .. } = *self.raw.as_ref();
-            match addr_format {
-                _ if src_addr.is_null() => false,
-                sys::FI_SOCKADDR_IN => {
-                    let address = src_addr.cast::<libc::sockaddr_in>().read_unaligned();
-                    Ipv4Addr::from(u32::from_be(address.sin_addr.s_addr)).is_loopback()
-                }
-                sys::FI_SOCKADDR_IN6 => {
-                    let address = src_addr.cast::<libc::sockaddr_in6>().read_unaligned();
-                    Ipv6Addr::from(address.sin6_addr.s6_addr).is_loopback()
-                }
-                _ => false,
-            }
+            let fi_info { addr_format, src_addr, src_addrlen, .. } = *self.raw.as_ref();
+            [sys::FI_SOCKADDR_IN, sys::FI_SOCKADDR_IN6].contains(&addr_format)
+                && !src_addr.is_null()
+                && socket_address(std::slice::from_raw_parts(src_addr.cast(), src_addrlen))
+                    .is_some_and(|address| address.ip().is_loopback())
         }
     }
 }

@@ -12,6 +12,9 @@ use tagweave_loader::Wanted;
 const WANTED: Wanted =
     Wanted { soname: "libfabric.so.1", package: "libfabric1", parameter: "mtl_ofi_library" };
 
+/// Has `ofi_rxm` close the connection to a peer whose address is removed.
+const CLEAN_UP: &str = "FI_AV_REMOVE_CLEANUP";
+
 static LOADED: OnceLock<Library> = OnceLock::new();
 
 /// The loaded library.
@@ -22,6 +25,8 @@ pub struct Library {
     pub version: Version,
     /// Its file.
     pub path: PathBuf,
+    /// Whether it is sure to have read `FI_AV_REMOVE_CLEANUP` as true, which it does only once.
+    pub cleans_up: bool,
 }
 
 impl Library {
@@ -30,6 +35,11 @@ impl Library {
         if let Some(library) = LOADED.get() {
             return Ok(library);
         }
+        let cleans_up = match std::env::var(CLEAN_UP) {
+            Ok(value) => ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()),
+            Err(_) => !WANTED.is_loaded(),
+        };
+        set_default(CLEAN_UP, 1);
         // SAFETY: the file is libfabric by the loader's word, or by the user's.
         let functions = unsafe { Libfabric::new(WANTED.open(path).map_err(Error::unavailable)?) };
         let oldest = Version::from(sys::API_VERSION);
@@ -44,7 +54,7 @@ impl Library {
             let path = path.display();
             return Err(Error::unavailable(format!("{path} is libfabric {version}; {remedy}")));
         }
-        Ok(LOADED.get_or_init(|| Self { functions, version, path }))
+        Ok(LOADED.get_or_init(|| Self { functions, version, path, cleans_up }))
     }
 }
 
@@ -83,6 +93,10 @@ impl Errno {
     pub const CANCELLED: Self = Self(sys::FI_ECANCELED);
     /// A peek found nothing.
     pub const NO_MESSAGE: Self = Self(sys::FI_ENOMSG);
+    /// An operation was given up. No number of libfabric's says so.
+    pub const ABANDONED: Self = Self(u32::MAX - 1);
+    /// Memory could not be registered. Nor that.
+    pub const UNREGISTERED: Self = Self(u32::MAX);
 
     /// Turns a return code into a result.
     pub(super) fn check(code: c_int) -> Result<(), Self> {
@@ -91,6 +105,9 @@ impl Errno {
 
     /// What libfabric calls it.
     pub fn text(self) -> &'static str {
+        if self == Self::UNREGISTERED {
+            return "this rank cannot register its memory (is `ulimit -l` too low?)";
+        }
         // SAFETY: any number gives a string that is never freed.
         let text = |library: &Library| unsafe {
             CStr::from_ptr((library.functions.fi_strerror)(self.0 as c_int)).to_str().ok()

@@ -16,11 +16,12 @@ mod info;
 mod library;
 mod objects;
 mod region;
+mod registrar;
 mod sockets;
 
 pub use endpoint::{Arrival, Endpoint, Filter, Finished, Label, Operation, Refusal};
-pub use info::{Description, Info};
+pub use info::{Description, Info, Wishes};
 pub use library::{Errno, Library, Version, set_default};
 pub use objects::{Address, Objects};
 pub use region::Region;
-pub use sockets::kernel_has_bytes_to_deliver;
+pub use sockets::{connected_hosts, kernel_has_bytes_to_deliver, socket_address};

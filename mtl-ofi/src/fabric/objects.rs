@@ -6,8 +6,9 @@ use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use tagweave_common::{Error, Result};
-use tagweave_libfabric_sys::{self as sys, fid, fid_av, fid_cq, fid_ep};
+use tagweave_libfabric_sys::{self as sys, fid, fid_av, fid_cq, fid_domain, fid_ep};
 
+use super::registrar::Registrar;
 use super::{Errno, Info, Region};
 
 /// Longer than the name of an endpoint in any provider.
@@ -18,13 +19,15 @@ pub struct Objects {
     pub(super) endpoint: Arc<Handle<fid_ep>>,
     pub(super) queue: Arc<Handle<fid_cq>>,
     addresses: Arc<Handle<fid_av>>,
+    domain: Arc<Handle<fid_domain>>,
+    binds_memory: bool,
     shared: Option<(Region, Arc<Cohort>)>,
 }
 
 /// The endpoints of `shm` in this process. They use each other's regions without mapping them
 /// again, so each stays open, though idle, until none is in use.
 type Cohort = Mutex<Vec<Arc<Handle<fid_ep>>>>;
-type Parents = Arc<dyn Any + Send + Sync>;
+pub(super) type Parents = Arc<dyn Any + Send + Sync>;
 
 /// A peer's entry in the address vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +37,7 @@ impl Objects {
     /// Opens the endpoint that `info` describes, for about `peers` peers. One of `shm` needs a region.
     pub fn open(info: Info, peers: usize, region: Option<Region>) -> Result<Self> {
         let (functions, raw, none) = (&info.library.functions, info.raw.as_ptr(), ptr::null_mut());
+        let binds_memory = info.describe().binds_memory;
         let mut queue_attributes = sys::fi_cq_attr {
             format: sys::FI_CQ_FORMAT_TAGGED,
             // A descriptor to sleep on costs system calls for every message.
@@ -87,8 +91,12 @@ impl Objects {
                 region.adopt();
                 (region, join_cohort(endpoint.clone()))
             });
-            Ok(Self { endpoint, queue, addresses, shared })
+            Ok(Self { endpoint, queue, addresses, domain, binds_memory, shared })
         }
+    }
+
+    pub(super) fn registrar(&self) -> Registrar {
+        Registrar::new(self.domain.clone(), self.binds_memory.then(|| self.endpoint.clone()))
     }
 
     /// The region of an endpoint of `shm`.
@@ -151,7 +159,7 @@ unsafe impl<T> Sync for Handle<T> {}
 impl<T> Handle<T> {
     /// # Safety
     /// When `open` succeeds, it has stored a libfabric object that nothing else closes.
-    unsafe fn open(
+    pub(super) unsafe fn open(
         what: &str,
         parents: Parents,
         open: impl FnOnce(*mut *mut T) -> c_int,

@@ -4,7 +4,7 @@ use tagweave_common::{Loss, PeerId};
 
 use super::receive::{Announced, Body, Message};
 use super::{OfiProvider, Purpose};
-use crate::fabric::{Arrival, Errno, Refusal};
+use crate::fabric::{Arrival, Endpoint, Errno, Refusal};
 use crate::plan::{Matching, Plan};
 use crate::wire::{Announcement, LONGEST_PACKET, Packet};
 
@@ -23,19 +23,23 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    pub fn new(room: usize, plan: &Plan) -> Self {
+    pub(super) fn new(
+        room: usize,
+        plan: &Plan,
+        endpoint: &mut Endpoint<Purpose>,
+    ) -> Result<Self, Errno> {
         let count = room.clamp(1, MOST_RECEIVES);
         let limit = match plan.matching {
             Matching::Tagweave => plan.whole_limit,
             Matching::Libfabric => LONGEST_PACKET,
         };
-        Self {
+        Ok(Self {
             limit,
-            idle: (0..count).map(|_| Vec::with_capacity(limit)).collect(),
+            idle: (0..count).map(|_| endpoint.lasting_buffer(limit)).collect::<Result<_, _>>()?,
             early: vec![None; count],
             next_to_post: 0,
             next_to_read: 0,
-        }
+        })
     }
 
     fn after(&self, position: usize) -> usize {

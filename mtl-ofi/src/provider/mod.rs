@@ -3,9 +3,11 @@
 
 mod flush;
 mod inbox;
+mod losses;
 mod offload;
 mod peers;
 mod pull;
+mod reach;
 mod receive;
 mod send;
 mod waiting;
@@ -15,19 +17,21 @@ use std::os::fd::RawFd;
 
 use slab::Slab;
 use tagweave_common::{
-    Arm, Effort, Error, Events, Fault, Found, Handle, Pattern, Peer, PeerId, Properties, Provider,
-    Received, RecvBuffer, RecvOp, RemoteCid, Result, SendOp, Sent, Status, Token,
+    Arm, Context, Effort, Error, Events, Fault, Found, Handle, Pattern, Peer, PeerId, Properties,
+    Provider, Received, RecvBuffer, RecvOp, RemoteCid, Result, SendOp, Sent, Status, Token,
 };
 use tagweave_engine::matching::Posted;
 
 use self::inbox::Inbox;
+use self::losses::Losses;
 use self::offload::Offload;
 use self::peers::Peers;
 use self::pull::Pieces;
+use self::reach::Reach;
 use self::receive::{Message, Receiving, Spares};
 use self::send::Sending;
 use self::waiting::Waiting;
-use crate::fabric::{Description, Endpoint, Finished, Objects};
+use crate::fabric::{Description, Endpoint, Errno, Finished, Library, Objects};
 use crate::plan::{Matching, Plan};
 
 /// The longest piece that is copied on its way from or to memory that is not contiguous.
@@ -36,10 +40,11 @@ const LONGEST_COPIED_PIECE: usize = 128 << 10;
 pub struct OfiProvider {
     endpoint: Endpoint<Purpose>,
     plan: Plan,
-
     properties: Properties,
     me: PeerId,
     peers: Peers,
+    losses: Losses,
+    reach: Reach,
     inbox: Inbox,
     /// Announced messages that their receivers have not finished pulling.
     sends: Slab<Sending>,
@@ -102,18 +107,24 @@ impl OfiProvider {
         description: &Description,
         plan: Plan,
         properties: Properties,
-        me: PeerId,
+        library: &Library,
+        context: &Context<'_>,
     ) -> Result<Self> {
         let name = objects.name().map_err(|cause| Error::system("name the endpoint", cause))?;
+        let unready = |cause| Error::system("post libfabric's receives", cause);
+        let mut endpoint =
+            Endpoint::new(objects, description.max_inject, plan.overflow, plan.registers)
+                .map_err(unready)?;
         let mut provider = Self {
-            endpoint: Endpoint::new(objects, description.max_inject, plan.overflow),
             plan,
-
             properties,
-            me,
+            me: context.me,
+            losses: Losses::new(plan.connects && library.cleans_up),
+            reach: Reach::new(&name, &plan, context.parameters),
             peers: Peers::new(name, description, &plan),
             // The shares of libfabric's receive queue leave each kind of receive its room.
-            inbox: Inbox::new(description.receive_depth / 4, &plan),
+            inbox: Inbox::new(description.receive_depth / 4, &plan, &mut endpoint)
+                .map_err(unready)?,
             pieces: Pieces::new(description.receive_depth / 4),
             offload: Offload::new(description.receive_depth / 2, description.send_depth / 2),
             sends: Slab::new(),
@@ -124,10 +135,9 @@ impl OfiProvider {
             spares: Spares::default(),
             starved: VecDeque::new(),
             events: Events::default(),
+            endpoint,
         };
-        provider
-            .refill_inbox()
-            .map_err(|cause| Error::system("post libfabric's receives", cause))?;
+        provider.refill_inbox().map_err(unready)?;
         Ok(provider)
     }
 
@@ -180,6 +190,7 @@ impl OfiProvider {
         match purpose {
             Purpose::Send { peer, token } => self.whole_sent(token, Err(Fault::PeerLost(peer))),
             Purpose::ReceivePiece { .. } => self.pieces.posted -= 1,
+            Purpose::Receive(key) => self.offloaded_received(key, Err(Errno::ABANDONED)),
             _ => {}
         }
     }
@@ -215,6 +226,15 @@ impl Provider for OfiProvider {
 
     fn lose_peer(&mut self, peer: PeerId) {
         self.peers.lose(peer, &mut self.endpoint.objects);
+        self.losses.begin(peer);
+    }
+
+    fn note_end(&mut self, peer: PeerId) {
+        self.losses.note_end(peer);
+    }
+
+    fn held_for(&self) -> Vec<PeerId> {
+        self.losses.held.clone()
     }
 
     fn send(&mut self, send: &SendOp) -> Result<Sent, Fault> {
@@ -245,14 +265,14 @@ impl Provider for OfiProvider {
         token: Token,
     ) -> Result<Received, Fault> {
         let message = self.claimed.remove(handle as usize);
-        self.receive_message(message, buffer, token)
+        self.receive_message(message, None, buffer, token)
     }
 
     fn cancel(&mut self, Handle(receive): Handle, token: Token) {
         self.cancel_receive(receive as usize, token);
     }
 
-    fn progress(&mut self, _effort: Effort, events: &mut Events) -> bool {
+    fn progress(&mut self, effort: Effort, events: &mut Events) -> bool {
         let mut moved = self.poll();
         for _ in 0..self.starved.len() {
             let Some(receive) = self.starved.pop_front() else { break };
@@ -265,8 +285,12 @@ impl Provider for OfiProvider {
         if !self.peers.backlogged.is_empty() {
             moved |= self.send_backlogs();
         }
-        if !self.peers.leaving.is_empty() {
+        if !self.losses.leaving.is_empty() {
             self.drain_leaving_peers(moved);
+        }
+        if effort == Effort::Thorough {
+            self.release_held();
+            self.check_reach();
         }
         if !self.events.is_empty() {
             events.append(&mut self.events);

@@ -141,26 +141,6 @@ impl OfiProvider {
         }
     }
 
-    pub(super) fn cancel_offloaded(
-        &mut self,
-        key: usize,
-        operation: Operation,
-        peer: Option<PeerId>,
-    ) {
-        self.endpoint.cancel(operation);
-        // A receive that has matched the start of a dead peer's message may never finish.
-        if let Some(peer) = peer.filter(|&peer| self.peers.is_lost(peer)) {
-            self.poll_until_idle();
-            if let Some(State::Offloaded(_)) =
-                self.receives.get(key).map(|receiving| &receiving.state)
-            {
-                self.endpoint.abandon(operation);
-                self.offload.posted -= 1;
-                self.complete(key, Err(Fault::PeerLost(peer)));
-            }
-        }
-    }
-
     /// Looks among the messages that libfabric holds. After `None`, the answer is among tagweave's.
     /// Without `claim`, only the status of the message means anything.
     #[inline]
@@ -198,7 +178,7 @@ impl OfiProvider {
             });
         let operation = started??;
         let answer = self.wait_for(|this| this.offload.peeked.take());
-        let arrival = match answer.inspect_err(|_| _ = self.endpoint.abandon(operation))? {
+        let arrival = match answer.inspect_err(|_| self.endpoint.abandon(operation))? {
             Ok(arrival) => arrival,
             Err(Errno::NO_MESSAGE) => return Ok(None),
             Err(cause) => return Err(transport(cause)),

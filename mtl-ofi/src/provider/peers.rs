@@ -1,33 +1,22 @@
-//! Peers: their addresses, what waits to go to them, and how they leave.
+//! Peers: their addresses, and what waits to go to them.
 
 use std::collections::{HashSet, VecDeque};
+use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
-use tagweave_common::{Error, Events, Fault, Loss, Notice, Peer, PeerId, PeerMap, Result};
+use tagweave_common::{Error, Events, Fault, Notice, Peer, PeerId, PeerMap, Result};
 
-use super::OfiProvider;
 use super::flush::Receipt;
 use super::send::Outgoing;
-use crate::fabric::{Address, Description, Errno, Objects, Region};
-use crate::plan::{Matching, Plan};
+use crate::fabric::{Address, Description, Objects, Region, socket_address};
+use crate::plan::Plan;
 
 /// Changes whenever `wire` does.
 const WIRE_VERSION: u32 = 1;
-/// All that a lost peer sent has arrived once nothing has for this long.
-const QUIET: Duration = Duration::from_millis(5);
-/// Or after this long, if other peers never let it be quiet.
-const LONGEST_DRAIN: Duration = Duration::from_millis(250);
-/// A read that finds nothing finished may still have moved part of a message. So many have not.
-const IDLE_READS: usize = 64;
-/// Keeps other peers' traffic from holding a call that reads until there is nothing.
-const MOST_READS: usize = 10_000;
 
 pub struct Peers {
     /// Those with something in their backlog.
     pub backlogged: Vec<PeerId>,
-    /// Those that are lost and not yet drained.
-    pub leaving: Vec<Leaving>,
     states: PeerMap<PeerState>,
     /// A message that one of these announced can be matched long after it has gone.
     lost: HashSet<PeerId>,
@@ -45,12 +34,8 @@ struct PeerState {
     reported_lost: bool,
     /// The file that it leaves behind if it is killed.
     file: Option<PathBuf>,
-}
-
-pub struct Leaving {
-    peer: PeerId,
-    since: Instant,
-    quiet_since: Instant,
+    /// Where it listens, if its name is a socket's.
+    socket: Option<SocketAddr>,
 }
 
 impl Peers {
@@ -69,7 +54,6 @@ impl Peers {
         }
         Self {
             backlogged: Vec::new(),
-            leaving: Vec::new(),
             states: PeerMap::default(),
             lost: HashSet::new(),
             own_name,
@@ -100,6 +84,7 @@ impl Peers {
             let state = self.states.get_or_insert_with(peer.id, PeerState::default);
             state.address = Some(address);
             state.file = Region::file_of(name);
+            state.socket = socket_address(name);
         }
         Ok(self.way.clone())
     }
@@ -185,14 +170,20 @@ impl Peers {
         }
         self.stop_sending(peer);
         self.lost.insert(peer);
-        if self.leaving.iter().all(|leaving| leaving.peer != peer) {
-            let now = Instant::now();
-            self.leaving.push(Leaving { peer, since: now, quiet_since: now });
-        }
+    }
+
+    /// Frees what is held for a lost peer. Returns whether libfabric had its address.
+    pub fn forget(&mut self, peer: PeerId, objects: &mut Objects) -> bool {
+        let address = self.states.remove(peer).and_then(|state| state.address);
+        address.map(|address| objects.remove(address)).is_some()
+    }
+
+    pub fn socket(&self, peer: PeerId) -> Option<SocketAddr> {
+        self.states.get(peer)?.socket
     }
 
     /// Returns whether it had not been stopped before.
-    fn stop_sending(&mut self, peer: PeerId) -> bool {
+    pub fn stop_sending(&mut self, peer: PeerId) -> bool {
         if self.is_lost(peer) {
             return false;
         }
@@ -203,79 +194,5 @@ impl Peers {
 
     pub fn is_lost(&self, peer: PeerId) -> bool {
         self.lost.contains(&peer)
-    }
-}
-
-impl OfiProvider {
-    pub(super) fn report_broken(&mut self, peer: PeerId, cause: Errno) {
-        self.report_loss(peer, Loss::Failed(format!("libfabric reports: {cause}")));
-    }
-
-    pub(super) fn report_loss(&mut self, peer: PeerId, loss: Loss) {
-        if self.peers.stop_sending(peer) {
-            self.events.notices.push(Notice::Lost(peer, loss));
-        }
-    }
-
-    /// Reads the completion queue until it stays empty. Returns whether anything had finished.
-    pub(super) fn poll_until_idle(&mut self) -> bool {
-        let (mut moved, mut idle_reads) = (false, 0);
-        for _ in 0..MOST_READS {
-            idle_reads = if self.poll() { 0 } else { idle_reads + 1 };
-            moved |= idle_reads == 0;
-            if idle_reads == IDLE_READS {
-                break;
-            }
-        }
-        moved
-    }
-
-    pub(super) fn drain_leaving_peers(&mut self, moved: bool) {
-        // The time is read first, so that a pause before it is followed by reads.
-        let now = Instant::now();
-        let moved = self.poll_until_idle() || moved;
-        let mut leaving = std::mem::take(&mut self.peers.leaving);
-        leaving.retain_mut(|Leaving { peer, since, quiet_since }| {
-            if moved {
-                *quiet_since = now;
-            }
-            let drained = now - *quiet_since >= QUIET || now - *since >= LONGEST_DRAIN;
-            if drained {
-                self.forget(*peer);
-            }
-            !drained
-        });
-        self.peers.leaving = leaving;
-    }
-
-    /// Ends every transfer with a lost peer, and frees what was held for it.
-    fn forget(&mut self, peer: PeerId) {
-        if self.plan.matching == Matching::Libfabric && self.plan.tags.rank_is_data() {
-            // Its waiting messages are known by an address that the next peer may get. If they
-            // cannot be claimed now, a parked receive tries again.
-            let _ = self.take_over_waiting_messages();
-        }
-        let with_peer = |purpose: super::Purpose| purpose.peer() == Some(peer);
-        for operation in self.endpoint.find(with_peer) {
-            self.endpoint.cancel(operation);
-        }
-        if let Some(address) = self.peers.states.remove(peer).and_then(|state| state.address) {
-            self.endpoint.objects.remove(address);
-        }
-
-        self.poll_until_idle();
-        for operation in self.endpoint.find(with_peer) {
-            if let Some(purpose) = self.endpoint.abandon(operation) {
-                self.fail(purpose);
-            }
-        }
-        self.fail_pulls_from(peer);
-        self.sends.retain(|_, sending| {
-            if sending.peer == peer {
-                self.events.complete(sending.token, Err(Fault::PeerLost(peer)));
-            }
-            sending.peer != peer
-        });
-        self.events.notices.push(Notice::Drained(peer));
     }
 }

@@ -62,6 +62,10 @@ impl OfiProvider {
             return true;
         };
         let (peer, start, number) = (pulling.from, pulling.asked, self.pieces.next_number);
+        if self.peers.is_lost(peer) {
+            // It fails with the peer's other transfers.
+            return true;
+        }
         let mut refusal = None;
         while pulling.asked < pulling.total
             && pulling.awaited_pieces < WINDOW

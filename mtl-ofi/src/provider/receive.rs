@@ -19,6 +19,8 @@ pub struct Receiving {
     pub buffer: RecvBuffer,
     /// Its sender, if that is known.
     pub peer: Option<PeerId>,
+    /// Whether it has been cancelled after its sender was lost.
+    pub withdrawn: bool,
     pub state: State,
 }
 
@@ -83,7 +85,7 @@ impl OfiProvider {
         let RecvOp { ref pattern, peer, buffer, token } = *receive;
         // Whatever tagweave holds is older than anything that libfabric does.
         if let Some(message) = self.unexpected.take(pattern) {
-            return self.receive_message(message, buffer, token);
+            return self.receive_message(message, peer, buffer, token);
         }
         let (key, offloaded) =
             (self.receives.vacant_key(), self.is_offloaded(pattern.cid.to_remote()));
@@ -92,7 +94,7 @@ impl OfiProvider {
             self.offload.parked += usize::from(offloaded);
             State::Parked { place: self.parked.push(pattern, key), offloaded }
         });
-        self.receives.insert(Receiving { token, buffer, peer, state });
+        self.receives.insert(Receiving { token, buffer, peer, withdrawn: false, state });
         Ok(Received::Posted(Handle(key as u64)))
     }
 
@@ -100,6 +102,7 @@ impl OfiProvider {
     pub(super) fn receive_message(
         &mut self,
         message: Message,
+        peer: Option<PeerId>,
         mut buffer: RecvBuffer,
         token: Token,
     ) -> Result<Received, Fault> {
@@ -108,8 +111,13 @@ impl OfiProvider {
             self.spares.recycle(bytes);
             return Ok(Received::Done(message.status));
         }
-        let key =
-            self.receives.insert(Receiving { token, buffer, peer: None, state: State::Matched });
+        let key = self.receives.insert(Receiving {
+            token,
+            buffer,
+            peer,
+            withdrawn: false,
+            state: State::Matched,
+        });
         self.deliver(key, message);
         Ok(Received::Posted(Handle(key as u64)))
     }
@@ -183,10 +191,17 @@ impl OfiProvider {
                 self.offload.parked -= usize::from(offloaded);
                 self.complete(key, Err(Fault::Cancelled));
             }
-            Some(&Receiving { state: State::Offloaded(operation), peer, .. }) => {
-                self.cancel_offloaded(key, operation, peer);
+            Some(&Receiving { ref state, peer, .. }) => {
+                match *state {
+                    State::Offloaded(operation) => self.endpoint.cancel(operation),
+                    State::Claimed(..) => {}
+                    _ => return,
+                }
+                if let Some(peer) = peer.filter(|&peer| self.peers.is_lost(peer)) {
+                    self.withdraw_from_lost(key, peer);
+                }
             }
-            _ => {}
+            None => {}
         }
     }
 }

@@ -50,7 +50,10 @@ impl OfiProvider {
                 self.offload.sending += 1;
                 Ok(Sent::Posted)
             }
-            Err(Refusal::Busy) => Ok(Sent::TryAgain),
+            Err(Refusal::Busy) => {
+                self.reach.note_refusal(peer);
+                Ok(Sent::TryAgain)
+            }
             Err(Refusal::Failed(cause)) => {
                 self.report_broken(peer, cause);
                 Err(Fault::PeerLost(peer))
@@ -145,8 +148,9 @@ impl OfiProvider {
         backlogged.retain(|&peer| {
             while let Some((address, mut outgoing)) = self.peers.take_deferred(peer) {
                 if let Err(refusal) = self.send_outgoing(peer, address, &mut outgoing, &mut moved) {
-                    if let Refusal::Failed(cause) = refusal {
-                        self.report_broken(peer, cause);
+                    match refusal {
+                        Refusal::Busy => self.reach.note_refusal(peer),
+                        Refusal::Failed(cause) => self.report_broken(peer, cause),
                     }
                     self.peers.put_back(peer, outgoing);
                     break;

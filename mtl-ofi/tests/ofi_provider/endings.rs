@@ -57,10 +57,42 @@ fn either_end_can_close_in_the_middle_of_transfers() {
             (0..polls).for_each(|_| world.progress());
             world.ranks[leaver as usize] = None;
             world.rank(1 - leaver).lose_peer(id(leaver));
+            world.rank(1 - leaver).note_end(id(leaver));
             world.until(|world| world.notices.contains(&Notice::Drained(id(leaver))).then_some(()));
-            let ending = world.result(ends[1 - leaver as usize]).expect("it has ended");
+            let ending = world.wait(ends[1 - leaver as usize]);
             assert!(ending.is_ok() || ending == Err(Fault::PeerLost(id(leaver))), "{ending:?}");
         }
+    }
+}
+
+#[test]
+fn a_peer_that_comes_back_touches_no_buffer_of_a_transfer_that_has_failed() {
+    const CANARY: u8 = 0xc5;
+    for (setup, away) in setups("1g").flat_map(|setup| [(setup, 0), (setup, 1)]) {
+        let mut world = World::new(setup, 2);
+        let ends =
+            [world.receive(None, None, LONG).0, world.send(1, 0, 0, vec![1; LONG], Standard)];
+        // The sender gets ahead until the way is full, which is in the middle of a piece.
+        world.until(|world| (world.memory(ends[0])[0] == 1).then_some(()));
+        let receiver = world.ranks[0].take();
+        (0..1000).for_each(|_| world.progress());
+        world.ranks[0] = receiver;
+
+        let (stays, resting) = (1 - away, world.ranks[away as usize].take());
+        let (end, other_end) = (ends[stays as usize], ends[away as usize]);
+        world.rank(stays).lose_peer(id(away));
+        world.until(|world| world.notices.contains(&Notice::Drained(id(away))).then_some(()));
+        // Only `tcp` without `ofi_rxm` cannot close a connection.
+        let is_held = world.result(end).is_none();
+        assert_eq!(world.rank(stays).held_for(), Vec::from_iter(is_held.then_some(id(away))));
+        assert!(!is_held || setup.0.ends_with("=tcp"));
+
+        world.ranks[away as usize] = resting;
+        assert_eq!(world.wait(end), Err(Fault::PeerLost(id(away))));
+        world.memory(end).fill(CANARY);
+        (0..5000).for_each(|_| world.progress());
+        assert!(world.memory(end).iter().all(|byte| *byte == CANARY));
+        assert!(!world.memory(other_end).contains(&CANARY));
     }
 }
 
@@ -106,6 +138,7 @@ fn every_transfer_with_a_killed_peer_fails_and_other_peers_carry_on() {
         victim.0.wait().unwrap();
 
         world.rank(0).lose_peer(id(2));
+        world.rank(0).note_end(id(2));
         world.until(|world| world.notices.contains(&Notice::Drained(id(2))).then_some(()));
         doomed.push(world.receive(None, Some(2), LONG).0);
         for token in doomed {

@@ -11,19 +11,24 @@ use tagweave_common::SendMode::{Standard, Synchronous};
 use tagweave_common::*;
 use world::{Setup, World, id, open, pattern, payload};
 
-const PROVIDERS: [&str; 3] = ["tcp", "tcp;ofi_rxm", "shm"];
+const SHM: &str = "provider_include=shm";
 
-/// Each provider as it is used by default, and one that is made to match as hardware does.
+/// Each provider as it is used by default, and one that is made to match.
 fn setups(limit: &'static str) -> impl Iterator<Item = Setup> {
-    let by_default = PROVIDERS.map(|provider| [provider, "auto", "auto", limit]);
-    by_default.into_iter().chain([["tcp;ofi_rxm", "libfabric", "auto", limit]])
+    let matching = "provider_include=tcp;ofi_rxm matching=libfabric";
+    let all = ["provider_include=tcp", "provider_include=tcp;ofi_rxm", SHM, matching];
+    all.into_iter().map(move |settings| (settings, limit))
 }
+
+/// As hardware is used: long messages go whole, here out of registered memory.
+const LIKE_HARDWARE: Setup =
+    ("provider_include=tcp;ofi_rxm matching=libfabric eager_limit=1g registration=always", "16m");
 
 const LENGTHS: [usize; 9] = [0, 8, 1024, 1025, 4096, 4097, 16_385, 70_000, 300_001];
 
 #[test]
 fn two_senders_keep_their_order_through_every_protocol() {
-    for setup in setups("1g").chain(setups("4k")) {
+    for setup in setups("1g").chain(setups("4k")).chain([LIKE_HARDWARE]) {
         let mut world = World::new(setup, 3);
         for round in 0..8 {
             let (posted_first, mode) = (round & 1 == 0, [Standard, Synchronous][round >> 1 & 1]);
@@ -54,7 +59,7 @@ fn two_senders_keep_their_order_through_every_protocol() {
 
 #[test]
 fn claimed_messages_report_their_whole_length_and_are_received_in_any_order() {
-    for setup in setups("1g").chain(setups("4k")) {
+    for setup in setups("1g").chain(setups("4k")).chain([LIKE_HARDWARE]) {
         let mut world = World::new(setup, 2);
         for (mode, from) in [(Standard, Some(1)), (Synchronous, None)] {
             let sends = LENGTHS.map(|len| world.send(1, 0, 7, payload(len, len), mode));
@@ -116,7 +121,7 @@ fn receives_beyond_the_providers_depth_match_in_order() {
 
 #[test]
 fn the_last_of_many_unexpected_messages_can_be_received_first() {
-    for setup in setups("1g") {
+    for setup in setups("1g").chain([LIKE_HARDWARE]) {
         let mut world = World::new(setup, 2);
         let message = |tag| payload(tag as usize, if tag % 64 == 0 { 70_000 } else { 8 });
         let sends: Vec<_> =
@@ -146,7 +151,7 @@ fn a_message_may_be_longer_than_32_bits_can_say() {
         }
     }
     let (source, mut target) = (Offsets(0), Offsets(0));
-    let mut world = World::new(["shm", "auto", "auto", "1g"], 2);
+    let mut world = World::new((SHM, "1g"), 2);
     // SAFETY: both outlive the world.
     let (buffer, room) =
         unsafe { (SendBuffer::packed(&source, LEN), RecvBuffer::unpacked(&mut target, LEN)) };
@@ -171,8 +176,8 @@ fn a_message_may_be_longer_than_32_bits_can_say() {
 
 #[test]
 fn a_peer_with_other_settings_is_refused_by_name() {
-    let mut one = open(["tcp", "auto", "ofi_tag_1", "1g"], 0).unwrap();
-    let address = open(["tcp", "auto", "ofi_tag_2", "1g"], 1).unwrap().address();
+    let mut one = open(("provider_include=tcp tag_mode=ofi_tag_1", "1g"), 0).unwrap();
+    let address = open(("provider_include=tcp tag_mode=ofi_tag_2", "1g"), 1).unwrap().address();
     let refusal =
         one.add_peer(&Peer { id: id(1), address: &address, same_node: true }).unwrap_err();
     assert!(refusal.to_string().contains("with ofi_tag_2"), "{refusal}");

@@ -9,14 +9,13 @@ use tagweave_mtl_ofi::Ofi;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
-/// The values of `mtl_ofi_provider_include`, `_matching`, `_tag_mode` and `_message_limit`.
-pub type Setup = [&'static str; 4];
+/// Values of `mtl_ofi_` parameters, as `name=value` with spaces between, and the message limit.
+pub type Setup = (&'static str, &'static str);
 
 pub fn open(setup: Setup, index: u32) -> Result<Box<dyn Provider>> {
     let mut parameters = Parameters::new(Ofi.parameters());
-    for (name, value) in
-        ["provider_include", "matching", "tag_mode", "message_limit"].iter().zip(setup)
-    {
+    let settings = setup.0.split(' ').filter_map(|setting| setting.split_once('='));
+    for (name, value) in settings.chain([("message_limit", setup.1)]) {
         parameters.set(&format!("mtl_ofi_{name}"), value, Origin::Code)?;
     }
     if let Ok(library) = std::env::var("TAGWEAVE_MCA_mtl_ofi_library") {
@@ -101,7 +100,7 @@ impl World {
         for rank in 0..self.ranks.len() as u32 {
             let Some(provider) = &mut self.ranks[rank as usize] else { continue };
             let mut events = Events::default();
-            provider.progress(Effort::Quick, &mut events);
+            provider.progress(Effort::Thorough, &mut events);
             for Completion { token, result } in events.completions {
                 assert_eq!(self.results.insert(token.0, result), None, "completed twice");
             }
@@ -138,6 +137,11 @@ impl World {
         self.until(|world| world.rank(rank).flush().is_empty().then_some(()));
     }
 
+    /// The memory of an operation, which the provider must have let go of.
+    pub fn memory(&mut self, token: Token) -> &mut [u8] {
+        &mut self.memory[token.0 as usize].0
+    }
+
     pub fn keep(&mut self, bytes: Vec<u8>) -> Token {
         self.memory.push(Box::new(Memory(bytes)));
         Token(self.memory.len() as u32 - 1)
@@ -146,7 +150,7 @@ impl World {
     pub fn send(&mut self, from: u32, to: u32, tag: i32, bytes: Vec<u8>, mode: SendMode) -> Token {
         let token = self.keep(bytes);
         let memory = &*self.memory[token.0 as usize];
-        // SAFETY: the memory is never changed, and outlives the providers.
+        // SAFETY: the memory is changed only after its send, and outlives the providers.
         let buffer = unsafe {
             match self.packed {
                 true => SendBuffer::packed(memory, memory.0.len()),

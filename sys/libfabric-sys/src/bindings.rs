@@ -23,6 +23,7 @@ pub const FI_PEEK: u32 = 524288;
 pub const FI_COMPLETION: u32 = 16777216;
 pub const FI_DIRECTED_RECV: u64 = 576460752303423488;
 pub const FI_CLAIM: u64 = 576460752303423488;
+pub const FI_MR_LOCAL: u32 = 4;
 pub const FI_MR_VIRT_ADDR: u32 = 16;
 pub const FI_MR_ALLOCATED: u32 = 32;
 pub const FI_MR_PROV_KEY: u32 = 64;
@@ -721,6 +722,46 @@ impl Default for fid_av {
         }
     }
 }
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct fid_mr {
+    pub fid: fid,
+    pub mem_desc: *mut ::std::os::raw::c_void,
+    pub key: u64,
+}
+impl Default for fid_mr {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_mr_attr {
+    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 80usize]>,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union fi_mr_attr__bindgen_ty_1 {
+    pub reserved: u64,
+    pub cuda: ::std::os::raw::c_int,
+    pub ze: ::std::os::raw::c_int,
+    pub neuron: ::std::os::raw::c_int,
+    pub synapseai: ::std::os::raw::c_int,
+}
+impl Default for fi_mr_attr__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub const FI_INT8: fi_datatype = 0;
 pub const FI_UINT8: fi_datatype = 1;
 pub const FI_INT16: fi_datatype = 2;
@@ -877,10 +918,43 @@ pub struct fi_ops_domain {
     >,
 }
 #[repr(C)]
-#[repr(align(8))]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops_mr {
-    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 32usize]>,
+    pub size: usize,
+    pub reg: ::std::option::Option<
+        unsafe extern "C" fn(
+            fid: *mut fid,
+            buf: *const ::std::os::raw::c_void,
+            len: usize,
+            access: u64,
+            offset: u64,
+            requested_key: u64,
+            flags: u64,
+            mr: *mut *mut fid_mr,
+            context: *mut ::std::os::raw::c_void,
+        ) -> ::std::os::raw::c_int,
+    >,
+    pub regv: ::std::option::Option<
+        unsafe extern "C" fn(
+            fid: *mut fid,
+            iov: *const iovec,
+            count: usize,
+            access: u64,
+            offset: u64,
+            requested_key: u64,
+            flags: u64,
+            mr: *mut *mut fid_mr,
+            context: *mut ::std::os::raw::c_void,
+        ) -> ::std::os::raw::c_int,
+    >,
+    pub regattr: ::std::option::Option<
+        unsafe extern "C" fn(
+            fid: *mut fid,
+            attr: *const fi_mr_attr,
+            flags: u64,
+            mr: *mut *mut fid_mr,
+        ) -> ::std::os::raw::c_int,
+    >,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

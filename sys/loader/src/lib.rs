@@ -31,6 +31,12 @@ pub struct NotLoaded {
 }
 
 impl Wanted {
+    /// Whether a copy is in this process already.
+    pub fn is_loaded(&self) -> bool {
+        // SAFETY: nothing is loaded, so no constructor runs.
+        unsafe { Library::open(Some(self.soname), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok()
+    }
+
     /// Takes the copy that is already loaded, else the one at `path` (a file or its folder),
     /// else the loader's. It is never unloaded, since such libraries leave threads and hooks.
     ///
