@@ -1,6 +1,6 @@
 # `make test` needs only Debian's packages and crates. `make test-conda` needs micromamba.
 
-SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*sh$$' .ci tools ompi tests)
+SHELL_SCRIPTS = $(shell grep -rlE '^\#!.*sh$$' .ci examples tools ompi tests)
 PYTHON_FOLDERS := tests/ompi benches/compare
 
 .PHONY: test test-conda test-crates lint lint-python
@@ -10,7 +10,7 @@ test test-conda: OMPI_PACKAGES = $(PACKAGES)
 
 test: lint test-crates test-ucx test-ofi test-ompi test-launchers-short test-rdma-short
 
-test-conda: lint-python test-faults-prterun test-ucx-conda test-ofi-conda test-ompi5
+test-conda: lint-python test-faults-prterun test-elastic-prterun test-ucx-conda test-ofi-conda test-ompi5
 
 lint: lint-c
 	tools/need shellcheck

@@ -21,6 +21,7 @@
 mod collective;
 mod communicator;
 mod data;
+mod elastic;
 mod group;
 mod launcher;
 mod local;
@@ -35,6 +36,7 @@ pub use bytemuck::{Pod, Zeroable};
 pub use collective::Barrier;
 pub use communicator::{Any, CidExchange, Communicator, Message, Select};
 pub use data::{Data, DataMut};
+pub use elastic::{ElasticSet, Version};
 pub use group::Group;
 pub use local::local;
 pub use request::{Request, test_all, test_any, wait_all, wait_any};

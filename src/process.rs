@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 
 use tagweave_common::{Capabilities, Context, Log, Parameters, Result};
@@ -14,6 +14,7 @@ use tagweave_pml::parameters::{CID_EXCHANGE, COMM_VERBOSE, TIMING, VERBOSE};
 use tagweave_pml::select::{Board, Selection};
 use tagweave_pml::{Inbox, OpId, Pml, Registry};
 
+use crate::elastic::{Joined, Lobby};
 use crate::launcher::{self, Launcher, Placement};
 
 /// The rank that this operating-system process is, and its id, which a forked child does not share.
@@ -37,6 +38,10 @@ pub(crate) struct Process {
     /// How many creations this rank has led.
     pub(crate) serial: AtomicU32,
     pub(crate) open_sessions: AtomicU32,
+    /// What a process of another job needs in order to reach this one.
+    pub(crate) card: Vec<u8>,
+    pub(crate) joined: Mutex<Joined>,
+    pub(crate) lobby: OnceLock<Arc<Lobby>>,
     /// Operations whose requests were dropped, with the buffers that they use.
     orphans: Mutex<Vec<(OpId, Box<dyn Send>)>>,
 }
@@ -103,7 +108,7 @@ impl Process {
             Selection::new(registry, &context, required)?.agree(&mut Store(&*launcher))?;
         phase("opening a provider and agreeing on it");
 
-        let inbox = Inbox::new()?;
+        let (inbox, card) = (Inbox::new()?, opened.card());
         let pml = Pml::new(opened, launcher.runtime(card_key, &inbox)?, inbox.clone(), &context);
         phase("subscribing to failures");
         Ok(Arc::new(Self {
@@ -117,6 +122,9 @@ impl Process {
             constructed: Mutex::default(),
             serial: AtomicU32::new(0),
             open_sessions: AtomicU32::new(0),
+            card,
+            joined: Mutex::default(),
+            lobby: OnceLock::new(),
             orphans: Mutex::default(),
         }))
     }

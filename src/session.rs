@@ -11,7 +11,7 @@ use tagweave_pml::{Counters, Members, Registry};
 use crate::process::Process;
 use crate::{Communicator, Group, launcher};
 
-const WORLD: &str = "mpi://WORLD";
+pub(crate) const WORLD: &str = "mpi://WORLD";
 const SELF: &str = "mpi://SELF";
 
 /// An open connection to the job, from which groups and communicators are made.

@@ -6,6 +6,7 @@ mod job;
 mod print;
 pub mod run;
 mod settings;
+mod steer;
 mod validate;
 
 use std::io::Write;
@@ -28,6 +29,14 @@ struct Arguments {
 enum Command {
     /// Launch a job on this machine
     Run(run::Arguments),
+    /// List the processes of your elastic jobs
+    Ps(steer::Ps),
+    /// Add processes to an elastic job
+    Grow(steer::Grow),
+    /// Take processes from an elastic job
+    Shrink(steer::Shrink),
+    /// Run a program, such as a monitor, that can visit an elastic job
+    Attach(steer::Attach),
     /// Show the providers, devices and parameters of this machine
     Info(info::Arguments),
     /// Time messages between two ranks
@@ -42,6 +51,10 @@ enum Command {
 pub fn main(registry: &Registry) -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(arguments) => arguments.run(registry),
+        Command::Ps(arguments) => arguments.run(),
+        Command::Grow(arguments) => arguments.run(),
+        Command::Shrink(arguments) => arguments.run(),
+        Command::Attach(arguments) => arguments.run(),
         Command::Info(arguments) => arguments.run(registry),
         Command::Bench(arguments) => arguments.run(registry),
         Command::Validate(arguments) => arguments.run(registry),

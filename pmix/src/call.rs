@@ -2,15 +2,16 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 use std::fmt::Display;
+use std::slice;
 use std::sync::{Arc, mpsc};
 
 use tagweave_common::Error;
 use tagweave_pmix_sys as sys;
 
 use crate::Library;
-use crate::value::{Arena, Value, read_text};
+use crate::value::{Arena, Info, Proc, Value, read_text};
 
 pub(crate) const SUCCESS: sys::pmix_status_t = sys::PMIX_SUCCESS as _;
 
@@ -64,6 +65,15 @@ pub(crate) unsafe extern "C" fn on_registered(
     unsafe { on_status(status, call) }
 }
 
+pub(crate) unsafe extern "C" fn on_spawned(
+    status: sys::pmix_status_t,
+    _namespace: *mut c_char,
+    call: *mut c_void,
+) {
+    // SAFETY: as for `on_status`.
+    unsafe { on_status(status, call) }
+}
+
 pub(crate) unsafe extern "C" fn on_value(
     status: sys::pmix_status_t,
     value: *mut sys::pmix_value_t,
@@ -107,6 +117,25 @@ pub(crate) fn succeeded(status: sys::pmix_status_t) -> Result<(), sys::pmix_stat
 }
 
 impl Library {
+    /// Sends an event to the processes in `range`, without waiting.
+    pub(crate) fn notify(
+        &self,
+        code: sys::pmix_status_t,
+        source: &Proc,
+        range: u32,
+        details: &[Info],
+    ) {
+        let mut arena = Arena::default();
+        let (source, infos) = (arena.procs(slice::from_ref(source)), arena.infos(details));
+        let (api, len) = (&self.api, details.len());
+        // SAFETY: the arena holds the arguments until the answer.
+        unsafe {
+            start(arena, drop, |call| {
+                api.PMIx_Notify_event(code, source, range as _, infos, len, Some(on_status), call)
+            });
+        }
+    }
+
     /// The error for a call that failed with `status` while `doing` something.
     pub(crate) fn error(&self, doing: impl Display, status: sys::pmix_status_t) -> Error {
         // SAFETY: it returns a static string for any number.

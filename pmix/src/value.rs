@@ -6,6 +6,8 @@ use std::any::Any;
 use std::ffi::{CStr, CString, c_char};
 use std::{array, ptr, slice};
 
+use siphasher::sip::SipHasher13;
+use tagweave_common::PeerId;
 use tagweave_pmix_sys as sys;
 
 /// PMIx's name for a process.
@@ -54,6 +56,13 @@ impl Info {
     /// A directive that picks one among the values stored under a key.
     pub fn qualifier(key: &CStr, value: Value) -> Self {
         Self { flags: sys::PMIX_INFO_QUALIFIER, ..Self::new(key, value) }
+    }
+}
+
+impl Proc {
+    /// Its name in the rest of tagweave.
+    pub fn peer(&self) -> PeerId {
+        PeerId { job: SipHasher13::new().hash(self.namespace.to_bytes()) as u32, index: self.rank }
     }
 }
 
@@ -208,6 +217,12 @@ impl Arena {
         self.keep(text.to_bytes_with_nul().to_vec()).cast()
     }
 
+    /// A list of strings that ends with a null pointer.
+    pub fn texts(&mut self, texts: impl Iterator<Item = CString>) -> *mut *mut c_char {
+        let list = texts.map(|text| self.text(&text)).chain([ptr::null_mut()]).collect();
+        self.keep(list)
+    }
+
     pub fn procs(&mut self, procs: &[Proc]) -> *mut sys::pmix_proc_t {
         self.keep(procs.iter().map(Into::into).collect())
     }
@@ -223,9 +238,8 @@ impl Arena {
     }
 
     pub fn query(&mut self, key: &CStr, qualifiers: &[Info]) -> *mut sys::pmix_query_t {
-        let keys = vec![self.text(key), ptr::null_mut()];
         let query = sys::pmix_query_t {
-            keys: self.keep(keys),
+            keys: self.texts([key.into()].into_iter()),
             qualifiers: self.infos(qualifiers),
             nqual: qualifiers.len(),
         };
@@ -273,7 +287,7 @@ impl Arena {
         self.keep(vec![sys::pmix_data_array_t { type_: kind as u16, size, array: first.cast() }])
     }
 
-    fn keep<T: 'static>(&mut self, mut list: Vec<T>) -> *mut T {
+    pub fn keep<T: 'static>(&mut self, mut list: Vec<T>) -> *mut T {
         let first = first_or_null(&mut list);
         self.0.push(Box::new(list));
         first

@@ -43,14 +43,14 @@ pub(super) struct Proposal<'a> {
     pub(super) extra: [u32; 2],
 }
 
-pub(super) struct Agreement {
-    pub(super) cid: LocalCid,
+pub(crate) struct Agreement {
+    pub(crate) cid: LocalCid,
     /// A name that no other creation has.
-    pub(super) id: u64,
+    pub(crate) id: u64,
     /// Every member's CID, the first member's serial number, and every member's `extra`.
-    pub(super) runs: Vec<Run>,
+    pub(crate) runs: Vec<Run>,
     /// The PMIx group that has the CIDs, if `runs` has not.
-    pub(super) group: Option<u64>,
+    pub(crate) group: Option<u64>,
 }
 
 impl Proposal<'_> {
@@ -106,8 +106,10 @@ impl Proposal<'_> {
 
     /// PMIx is the way for a membership's first `create_from_group`, where it can be trusted.
     fn expects_pmix(&self) -> Result<bool> {
-        let Process { launcher, parameters, constructed, comm_log, .. } = self.process;
-        if self.parent.is_some() || self.everyone.len() == 1 {
+        let Process { launcher, placement, parameters, constructed, comm_log, .. } = self.process;
+        // The launcher has not named the members of a versioned set that other launches started.
+        let spans_jobs = || self.everyone.iter().any(|peer| peer.job != placement.me.job);
+        if self.parent.is_some() || self.everyone.len() == 1 || spans_jobs() {
             return Ok(false);
         }
         let seen = || {

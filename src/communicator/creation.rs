@@ -12,10 +12,17 @@ use crate::{Communicator, Group, Session};
 const NO_COLOUR: u32 = u32::MAX;
 
 /// Who is in a new communicator.
-struct Sides {
-    local: Members,
-    remote: Option<Members>,
-    everyone: Members,
+pub(crate) struct Sides {
+    pub(crate) local: Members,
+    pub(crate) remote: Option<Members>,
+    pub(crate) everyone: Members,
+}
+
+impl Sides {
+    /// Those of a communicator with one group.
+    pub(crate) fn one(members: Members) -> Self {
+        Self { local: members.clone(), remote: None, everyone: members }
+    }
 }
 
 impl Session {
@@ -36,8 +43,7 @@ impl Session {
     /// # Ok::<(), tagweave::Error>(())
     /// ```
     pub fn create_from_group(&self, group: &Group, tag: &str) -> Result<Communicator> {
-        let members = &group.members;
-        self.create(Sides { local: members.clone(), remote: None, everyone: members.clone() }, tag)
+        self.create(Sides::one(group.members.clone()), tag)
     }
 
     /// Makes an intercommunicator between `local`, which holds this process, and `remote`. The
@@ -81,7 +87,7 @@ impl Session {
             .ok_or_else(|| Error::argument("this process is not in the group"))
     }
 
-    fn establish(
+    pub(crate) fn establish(
         &self,
         Sides { local, remote, everyone }: Sides,
         agreement: Agreement,
@@ -197,10 +203,7 @@ impl Communicator {
         let members: Members = part.iter().map(|(_, peer)| *peer).collect();
         let runs = part.iter().map(|&(word, _)| Run { word, count: 1 }).collect();
         let agreement = Agreement { id: hash((agreement.id, colour)), runs, ..agreement };
-        self.reported(self.session.establish(
-            Sides { local: members.clone(), remote: None, everyone: members },
-            agreement,
-        ))
+        self.reported(self.session.establish(Sides::one(members), agreement))
     }
 
     fn agree(&self, extra: [u32; 2]) -> Result<Agreement> {

@@ -13,7 +13,8 @@ use tagweave_common::{LocalCid, Rank, RemoteCid, Result};
 use tagweave_pml::{Core, Members, Pml};
 
 pub use self::agreement::CidExchange;
-pub(crate) use self::agreement::hash;
+pub(crate) use self::agreement::{Agreement, hash};
+pub(crate) use self::creation::Sides;
 pub use self::messages::{Any, Select};
 pub use self::probe::Message;
 use crate::process::Process;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use tagweave_common::parameters::Spec;
 use tagweave_common::{LocalCid, Parameters, PeerId, Result};
+use tagweave_pmix::Client;
 use tagweave_pml::{Inbox, Members, Runtime};
 
 pub(crate) use self::threads::ThreadJob;
@@ -38,6 +39,9 @@ pub(crate) trait Launcher: Send + Sync {
     /// Starts to construct a group, under a `name` that was never used, and publishes `cid` in
     /// its group info. `done` gets the id that [`Runtime::request_cid`] knows the group by.
     fn construct_group(&self, name: &str, members: &Members, cid: LocalCid, done: GroupCallback);
+
+    /// The connection through which processes are started and found, or why there is none.
+    fn elastic_client(&self) -> Result<&Client>;
 
     /// Ends the whole job. It returns only where ranks are threads, which cannot be killed:
     /// there, every operation between two ranks fails from now on.

@@ -121,6 +121,10 @@ impl Launcher for Pmix {
         self.client.construct(name, &members, cid, |context| done(context.map(|ContextId(id)| id)));
     }
 
+    fn elastic_client(&self) -> Result<&Client> {
+        self.client.check_elastic().map(|()| &self.client)
+    }
+
     fn end_job(&self, status: u8, why: &str) {
         self.client.abort(status.into(), why);
         exit_now(status, why);
@@ -133,6 +137,10 @@ impl Launcher for Pmix {
 
 impl Runtime for Cards {
     fn request_card(&mut self, peer: PeerId, inbox: &Inbox) {
+        // Such a peer is one that a move is letting in, and its card comes with the move's plan.
+        if !self.client.can_name(peer) {
+            return;
+        }
         let (inbox, same_node) = (inbox.clone(), self.client.is_local(peer));
         self.client.get_then(peer, &self.key, move |card| {
             let card = card.map_err(|cause| format!("has no address: {cause}"));

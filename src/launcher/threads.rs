@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use tagweave_common::{Error, LocalCid, Loss, PeerId, Result};
+use tagweave_pmix::Client;
 use tagweave_pml::{Inbox, Members, News, Runtime};
 
 use super::{GroupCallback, Launcher, Placement};
@@ -160,6 +161,12 @@ impl Launcher for ThreadRank {
         done: GroupCallback,
     ) {
         done(Err(Error::unavailable(NO_GROUPS)));
+    }
+
+    fn elastic_client(&self) -> Result<&Client> {
+        Err(Error::unavailable(
+            "this job has no launcher to add processes; start it with `tagweave run --elastic`",
+        ))
     }
 
     fn end_job(&self, status: u8, why: &str) {

@@ -7,9 +7,9 @@ use std::process::ExitCode;
 use clap::Parser;
 use tagweave::Registry;
 use tagweave_common::{Error, Result};
-use tagweave_pmix::{JobPlan, Part};
+use tagweave_pmix::{JobPlan, Part, check_set_name};
 
-use super::{Launch, Options, Program};
+use super::{BindTo, Launch, Options, Program};
 
 /// The command line of `tagweave run`.
 #[derive(clap::Args)]
@@ -63,13 +63,7 @@ impl PartArguments {
 }
 
 fn set_name(name: &str) -> Result<String, &'static str> {
-    if name.is_empty() || name.contains(',') {
-        Err("PMIx takes neither an empty name nor one with a comma")
-    } else if name.to_ascii_lowercase().starts_with("mpi://") {
-        Err("names that start with mpi:// belong to MPI")
-    } else {
-        Ok(name.into())
-    }
+    check_set_name(name).map(|()| name.into())
 }
 
 impl Launch {
@@ -88,12 +82,23 @@ impl Launch {
                 "--nodes {nodes} leaves a node empty: with {size} ranks it takes from 1 to {size}"
             )));
         }
+        let elastic = self.options.elastic;
+        if elastic && self.options.bind_to == Some(BindTo::Core) {
+            return Err(Error::argument(
+                "an elastic job's ranks are not bound: leave out --bind-to",
+            ));
+        }
         let part = |(number, program): (usize, &Program)| Part {
-            name: program.set.clone().unwrap_or_else(|| format!("app://{number}")),
+            name: program.set.clone().or_else(|| Some(format!("app://{number}"))),
             size: program.ranks,
         };
         let host = rustix::system::uname().nodename().to_string_lossy().into();
-        Ok(JobPlan { parts: self.programs.iter().enumerate().map(part).collect(), host, nodes })
+        Ok(JobPlan {
+            parts: self.programs.iter().enumerate().map(part).collect(),
+            host,
+            nodes,
+            elastic,
+        })
     }
 
     /// What to tell a user who holds several nodes of a Slurm cluster, of which this fills one.

@@ -1,7 +1,7 @@
 //! A second process that cleans up after the launcher, however the launcher ends.
 //!
-//! It reads the ids of the ranks' process groups from a pipe. The pipe closes only when the
-//! launcher is gone, which is its cue to kill them and remove the job's folder.
+//! It reads the ids of the ranks' process groups from a pipe, negated when one is released. The
+//! pipe closes only when the launcher is gone, which is its cue to kill them and remove the job's folder.
 
 use std::io::{self, BufRead, Write};
 use std::os::unix::process::CommandExt;
@@ -16,7 +16,7 @@ use tempfile::TempDir;
 /// The hidden subcommand that the guard runs as.
 pub(crate) const GUARD: &str = "guard-job";
 
-const FOLDER_PREFIX: &str = "tagweave-run-";
+pub(super) const FOLDER_PREFIX: &str = "tagweave-run-";
 
 /// The launcher's hold on its guard. Dropping it kills what is left of the job.
 pub(super) struct Guarded {
@@ -51,9 +51,21 @@ impl Guarded {
     /// Takes charge of a process group, whose leader must stay unreaped so that its id stays its own.
     pub fn add(&mut self, group: Pid) {
         self.groups.push(group);
+        self.tell(group.as_raw_pid());
+    }
+
+    /// Kills what is left of a group whose leader has ended, and reaps the leader.
+    pub fn release(&mut self, group: Pid) {
+        signal_all(&[group], Signal::KILL);
+        self.groups.retain(|other| *other != group);
+        self.tell(-group.as_raw_pid());
+        let _ = waitpid(Some(group), WaitOptions::empty());
+    }
+
+    fn tell(&mut self, id: i32) {
         if let Some(pipe) = &mut self.guard.stdin {
             // Without a guard the ranks themselves still die with the launcher.
-            let _ = pipe.write_all(format!("{}\n", group.as_raw_nonzero()).as_bytes());
+            let _ = pipe.write_all(format!("{id}\n").as_bytes());
         }
     }
 
@@ -93,9 +105,14 @@ impl Guard {
         {
             return ExitCode::FAILURE;
         }
-        let group = |line: String| Pid::from_raw(line.parse().ok().filter(|&id| id > 1)?);
-        let groups: Vec<_> =
-            io::stdin().lock().lines().map_while(Result::ok).filter_map(group).collect();
+        let mut groups = Vec::new();
+        let lines = io::stdin().lock().lines().map_while(Result::ok);
+        for id in lines.filter_map(|line| line.parse::<i32>().ok()) {
+            match id {
+                2.. => groups.extend(Pid::from_raw(id)),
+                _ => groups.retain(|group| -group.as_raw_pid() != id),
+            }
+        }
         signal_all(&groups, Signal::KILL);
         remove(&self.folder);
         ExitCode::SUCCESS

@@ -5,6 +5,8 @@
 
 mod arguments;
 mod binding;
+pub(crate) mod control;
+mod crew;
 mod guard;
 mod input;
 mod lines;
@@ -59,6 +61,12 @@ pub struct Options {
     /// When a rank fails, tell the others and let them go on
     #[arg(long)]
     pub keep_going: bool,
+    /// Let the job grow and shrink while it runs; implies --keep-going
+    #[arg(long)]
+    pub elastic: bool,
+    /// Replace up to N members of a versioned set that fail
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "elastic")]
+    pub respawn: u32,
     /// Start each line of output with the rank that wrote it
     #[arg(long)]
     pub tag_output: bool,
@@ -74,6 +82,12 @@ pub enum BindTo {
     Core,
     /// Wherever the launcher may
     None,
+}
+
+impl Options {
+    fn keeps_going(&self) -> bool {
+        self.keep_going || self.elastic
+    }
 }
 
 impl Launch {

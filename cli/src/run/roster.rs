@@ -43,9 +43,28 @@ pub(super) struct Failure {
 }
 
 impl Roster {
-    pub fn started(&mut self) {
-        self.stages.push(Stage::Started);
+    pub fn next_number(&self) -> u32 {
+        self.stages.len() as u32
+    }
+
+    /// Returns the number of the process.
+    pub fn started(&mut self) -> u32 {
         self.running += 1;
+        self.attached()
+    }
+
+    /// Numbers a process that the job neither waits for nor fails with.
+    pub fn attached(&mut self) -> u32 {
+        self.stages.push(Stage::Started);
+        self.next_number() - 1
+    }
+
+    pub fn detached(&mut self, number: u32) {
+        self.advance(number, Stage::Ended(self.departures));
+    }
+
+    pub fn has_finalized(&self, number: u32) -> bool {
+        matches!(self.stages.get(number as usize), Some(Stage::Finalized(_)))
     }
 
     pub fn is_over(&self) -> bool {
@@ -145,7 +164,7 @@ mod tests {
     #[test]
     fn an_absent_rank_fails_whether_the_others_connect_before_or_after_its_exit() {
         let mut roster = Roster::default();
-        (0..3).for_each(|_| roster.started());
+        assert_eq!([(); 3].map(|()| roster.started()), [0, 1, 2]);
         assert_eq!(roster.ended(0, Exit::Status(0)), None);
         assert_eq!(roster.connected(1), [never_joined(0)]);
         assert_eq!(roster.ended(2, Exit::Status(0)), Some(never_joined(2)));

@@ -49,7 +49,7 @@ fn message(from: Rank, to: Rank, number: usize) -> Vec<u8> {
 fn reduce(comm: &Communicator, serial: usize) -> Result<()> {
     let mut values = vec![serial + comm.rank().index(); [1, 50_000, 1000][serial % 3]];
     comm.all_reduce(&mut values, |a, b| a + b)?;
-    let sum = comm.ranks().map(|rank| serial + rank.index()).sum();
+    let sum: usize = comm.ranks().map(|rank| serial + rank.index()).sum();
     assert!(values.iter().all(|value| *value == sum), "reduction {serial} is wrong");
     Ok(())
 }

@@ -2,7 +2,8 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::{ptr, slice, thread};
@@ -10,9 +11,11 @@ use std::{ptr, slice, thread};
 use tagweave_common::Result;
 use tagweave_pmix_sys as sys;
 
-use crate::Library;
-use crate::call::{Answer, on_infos, on_registered, on_status, on_value, start, succeeded, wait};
-use crate::value::{Arena, Info, Proc, Value};
+use crate::call::{
+    Answer, on_infos, on_registered, on_spawned, on_status, on_value, start, succeeded, wait,
+};
+use crate::value::{Arena, Info, Proc, Value, c_string};
+use crate::{Library, Spawn};
 
 /// Hears an event's code, its source and its details.
 type Handler = Box<dyn Fn(sys::pmix_status_t, Option<Proc>, Value) + Send + Sync>;
@@ -20,10 +23,10 @@ type Handler = Box<dyn Fn(sys::pmix_status_t, Option<Proc>, Value) + Send + Sync
 /// PMIx gives a handler no argument of the caller's.
 static HANDLER: OnceLock<Handler> = OnceLock::new();
 
-/// Gets are also started on PMIx's own thread. There they would wait for a lock that
+/// Gets and events are also started on PMIx's own thread. There they would wait for a lock that
 /// `PMIx_Finalize` holds while it waits for that thread, so the two must never overlap.
 static CLOSING: AtomicBool = AtomicBool::new(false);
-static STARTING_GETS: AtomicU32 = AtomicU32::new(0);
+static STARTING: AtomicU32 = AtomicU32::new(0);
 
 pub(super) trait Done: FnOnce(Answer) + Send + 'static {}
 impl<F: FnOnce(Answer) + Send + 'static> Done for F {}
@@ -46,7 +49,7 @@ impl Connection {
 
     pub fn close(self) {
         CLOSING.store(true, SeqCst);
-        while STARTING_GETS.load(SeqCst) > 0 {
+        while STARTING.load(SeqCst) > 0 {
             thread::yield_now();
         }
         // SAFETY: there are no directives. A second call, like any other, is refused.
@@ -93,14 +96,38 @@ impl Connection {
         // SAFETY: the arena holds the arguments until the answer.
         unsafe {
             start(arena, done, |call| {
-                STARTING_GETS.fetch_add(1, SeqCst);
-                let status = if CLOSING.load(SeqCst) {
-                    sys::PMIX_ERR_LOST_CONNECTION
-                } else {
-                    self.library.api.PMIx_Get_nb(proc, key, infos, len, Some(on_value), call)
-                };
-                STARTING_GETS.fetch_sub(1, SeqCst);
-                status
+                let api = &self.library.api;
+                unless_closing(|| api.PMIx_Get_nb(proc, key, infos, len, Some(on_value), call))
+                    .unwrap_or(sys::PMIX_ERR_LOST_CONNECTION)
+            });
+        }
+    }
+
+    pub fn notify(self, code: sys::pmix_status_t, me: &Proc, range: u32, details: &[Info]) {
+        unless_closing(|| self.library.notify(code, me, range, details));
+    }
+
+    pub fn spawn(self, spawn: &Spawn, directives: &[Info], placement: &[Info], done: impl Done) {
+        let mut arena = Arena::default();
+        let word = |word: &OsStr| c_string(word.as_bytes());
+        let words = [&spawn.file].into_iter().chain(&spawn.arguments);
+        let variables = spawn.variables.iter();
+        let app = sys::pmix_app_t {
+            cmd: arena.text(&word(&spawn.file)),
+            argv: arena.texts(words.map(|argument| word(argument))),
+            env: arena.texts(
+                variables.map(|(name, value)| word(&[&**name, value].join(OsStr::new("=")))),
+            ),
+            cwd: arena.text(&word(spawn.folder.as_os_str())),
+            maxprocs: spawn.count as _,
+            info: arena.infos(placement),
+            ninfo: placement.len(),
+        };
+        let (app, infos, len) = (arena.keep(vec![app]), arena.infos(directives), directives.len());
+        // SAFETY: the arena holds the arguments until the answer.
+        unsafe {
+            start(arena, done, |call| {
+                self.library.api.PMIx_Spawn_nb(infos, len, app, 1, Some(on_spawned), call)
             });
         }
     }
@@ -160,6 +187,13 @@ impl Connection {
             });
         })
     }
+}
+
+fn unless_closing<T>(call: impl FnOnce() -> T) -> Option<T> {
+    STARTING.fetch_add(1, SeqCst);
+    let outcome = (!CLOSING.load(SeqCst)).then(call);
+    STARTING.fetch_sub(1, SeqCst);
+    outcome
 }
 
 unsafe extern "C" fn on_event(

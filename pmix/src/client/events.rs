@@ -8,9 +8,10 @@ use std::time::Duration;
 use tagweave_common::{Error, Loss, PeerId, Rank, Result};
 use tagweave_pmix_sys as sys;
 
-use super::Client;
 use super::calls::Connection;
+use super::{Bulletin, Client};
 use crate::call::Answer;
+use crate::elastic::{BULLETIN, content};
 use crate::lock;
 use crate::value::{Proc, Value};
 
@@ -23,6 +24,8 @@ const CODES: &[sys::pmix_status_t] = &[
     sys::PMIX_ERR_PROC_FAILED_TO_START,
     sys::PMIX_ERR_PROC_KILLED_BY_CMD,
     sys::PMIX_ERR_PROC_TERM_WO_SYNC,
+    sys::PMIX_JCTRL_PREEMPT_ALERT,
+    BULLETIN,
 ];
 
 /// How long a collective call that PMIx has failed waits for the launcher to say why.
@@ -98,8 +101,13 @@ impl Client {
     }
 
     fn hear(&self, code: sys::pmix_status_t, source: Option<Proc>, details: &Value) {
-        if code == sys::PMIX_ERR_LOST_CONNECTION {
-            return (self.0.watch.listener)(Event::ServerLost);
+        match code {
+            sys::PMIX_ERR_LOST_CONNECTION => return (self.0.watch.listener)(Event::ServerLost),
+            sys::PMIX_JCTRL_PREEMPT_ALERT => return self.deliver(Bulletin::Recalled),
+            BULLETIN => {
+                return self.deliver(Bulletin::Posted(content(details).unwrap_or_default()));
+            }
+            _ => {}
         }
         let proc = match (details.find(sys::PMIX_EVENT_AFFECTED_PROC), &source) {
             (Some(Value::Proc(proc)), _) | (_, Some(proc)) => proc,
@@ -113,7 +121,7 @@ impl Client {
             }
             _ => Loss::Failed(told.unwrap_or("has failed").into()),
         };
-        self.0.watch.record(self.0.names.peer(proc), &loss);
+        self.0.watch.record(proc.peer(), &loss);
     }
 }
 

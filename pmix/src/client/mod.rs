@@ -2,23 +2,26 @@
 
 mod calls;
 mod data;
+mod elastic;
 mod events;
 mod group;
 mod names;
 
 use std::env;
 use std::ffi::CStr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tagweave_common::{Error, Parameters, PeerId, Result};
 use tagweave_pmix_sys as sys;
 
 use self::calls::Connection;
+pub use self::elastic::{Address, Bulletin};
 pub use self::events::Event;
 pub use self::group::ContextId;
 use crate::call::wait;
+use crate::elastic::SPREAD;
 use crate::launch::with_remedy;
-use crate::server::HOSTED;
+use crate::server::{ELASTIC, HOSTED};
 use crate::value::{Info, Proc, Value, c_string};
 use crate::{Library, Version};
 
@@ -31,10 +34,14 @@ pub struct Client(Arc<Shared>);
 
 struct Shared {
     connection: Connection,
+    me: Proc,
     job: Job,
     /// The ranks of this job on this node, in order.
     neighbours: Vec<u32>,
     hosted: bool,
+    /// Whether the launcher is `tagweave run --elastic`.
+    elastic: bool,
+    reader: OnceLock<elastic::Reader>,
     names: names::Names,
     gets: data::Gets,
     watch: events::Watch,
@@ -82,6 +89,7 @@ impl Client {
             neighbours.binary_search(&me.rank).map_err(|_| missing("the ranks on this node"))?;
         let local_size = neighbours.len() as u32;
         let hosted = fact(HOSTED) == Value::Flag(true);
+        let elastic = fact(ELASTIC) == Value::Flag(true);
         let nodes = match fact(sys::PMIX_NUM_NODES).number() {
             _ if local_size == size => 1,
             Some(nodes) => nodes as u32,
@@ -96,11 +104,21 @@ impl Client {
             local_rank: local_rank as u32,
             node: node_of(connection, &me).unwrap_or(neighbours[0]),
             nodes,
-            one_machine: hosted || nodes == 1,
+            one_machine: hosted || (nodes == 1 && env::var_os(SPREAD).is_none()),
         };
         let (gets, watch) = (data::Gets::default(), events::Watch::new(listener));
-        let client =
-            Self(Arc::new(Shared { connection, job, neighbours, hosted, names, gets, watch }));
+        let client = Self(Arc::new(Shared {
+            connection,
+            me,
+            job,
+            neighbours,
+            hosted,
+            elastic,
+            reader: OnceLock::new(),
+            names,
+            gets,
+            watch,
+        }));
         client.listen()?;
         Ok(client)
     }
@@ -123,6 +141,11 @@ impl Client {
     /// Whether the launcher placed `peer`, of this job, on this node.
     pub fn is_local(&self, peer: PeerId) -> bool {
         peer.job == self.0.job.me.job && self.0.neighbours.binary_search(&peer.index).is_ok()
+    }
+
+    /// Whether the launcher has named the job of `peer`, without which nothing can be asked of it.
+    pub fn can_name(&self, peer: PeerId) -> bool {
+        self.0.names.proc(peer).is_ok()
     }
 
     /// The launcher's number for the node of `peer`, if it tells.

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::sync::Mutex;
 
-use siphasher::sip::SipHasher13;
 use tagweave_common::{Error, PeerId, Result};
 
 use crate::lock;
@@ -16,9 +15,9 @@ pub(super) struct Names(Mutex<BTreeMap<u32, CString>>);
 
 impl Names {
     pub fn peer(&self, proc: &Proc) -> PeerId {
-        let job = SipHasher13::new().hash(proc.namespace.to_bytes()) as u32;
-        lock(&self.0).entry(job).or_insert_with(|| proc.namespace.clone());
-        PeerId { job, index: proc.rank }
+        let peer = proc.peer();
+        lock(&self.0).entry(peer.job).or_insert_with(|| proc.namespace.clone());
+        peer
     }
 
     pub fn proc(&self, peer: PeerId) -> Result<Proc> {

@@ -4,6 +4,7 @@
 
 mod door;
 mod plan;
+mod spawn;
 mod upcalls;
 
 use std::ffi::{CStr, CString, OsStr, OsString, c_char};
@@ -12,18 +13,22 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, ptr};
 
-use tagweave_common::{Error, Parameters, Result};
+use tagweave_common::{Error, Parameters, PeerId, Result};
 use tagweave_pmix_sys as sys;
 
-pub use self::plan::{JobPlan, Part};
+pub use self::plan::{JobPlan, Part, check_set_name};
+pub use self::spawn::SpawnReply;
 use self::upcalls::Host;
-use crate::Library;
-use crate::call::{on_status, start, succeeded, wait};
+use crate::call::{SUCCESS, on_status, start, succeeded, wait};
 use crate::value::{Arena, Info, Proc, Value, c_string};
+use crate::{Library, Spawn, Standing};
 
 /// The job-level key that tells a client that this server is its own, and so that the whole job
 /// is on one machine.
 pub(crate) const HOSTED: &CStr = c"tagweave.hosted";
+
+/// The job-level key that tells whether the launcher starts more processes on request.
+pub(crate) const ELASTIC: &CStr = c"tagweave.elastic";
 
 /// Settings that spare the server work at its start. It hands no topology to its clients, so it
 /// need not discover one, and plain messages reach them sooner than shared-memory files.
@@ -43,11 +48,11 @@ pub struct Server {
 }
 
 /// The name of a job. Only its ranks learn it, and it is what lets them connect.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Namespace(CString);
 
-/// What a rank has told the server. It is reported before the rank's call returns.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What a rank has told the server. It is reported before any later call of the rank's returns.
+#[derive(Debug)]
 pub enum Report {
     /// It has connected.
     Connected,
@@ -60,6 +65,10 @@ pub enum Report {
         /// Why.
         message: String,
     },
+    /// It has a new place in a versioned set.
+    Stands(Standing),
+    /// It asks for more processes.
+    Spawns(Spawn, SpawnReply),
 }
 
 /// How a rank ended, for [`Server::announce`].
@@ -81,12 +90,13 @@ impl Server {
     pub fn start(
         parameters: &Parameters,
         folder: &Path,
+        elastic: bool,
         listener: impl Fn(&Namespace, u32, Report) + Send + Sync + 'static,
     ) -> Result<Self> {
         take_shortcuts();
         let library = Library::open(parameters)?;
         library.claim()?;
-        let (host, module) = Host::install(Box::new(listener));
+        let (host, module) = Host::install(Box::new(listener), elastic);
         let me =
             Proc { namespace: c_string(format!("tagweave-run-{}", std::process::id())), rank: 0 };
         let path = Value::text(folder.as_os_str().as_bytes());
@@ -137,9 +147,44 @@ impl Server {
             .map_err(refused)?;
         }
         for (part, ranks) in plan.ranks_by_part() {
-            self.host.define_set(&part.name, ranks.map(|rank| job.proc(rank)));
+            if let Some(name) = &part.name {
+                self.host.extend_set(name, ranks.map(|rank| job.proc(rank)));
+            }
         }
         Ok(job)
+    }
+
+    /// Frees what the server holds for a job whose ranks have all ended.
+    pub fn deregister(&self, job: &Namespace) {
+        let mut arena = Arena::default();
+        let name = arena.text(&job.0);
+        // SAFETY: the arena holds the name until the answer, which always comes.
+        unsafe {
+            start(arena, drop, |call| {
+                self.library.api.PMIx_server_deregister_nspace(name, Some(on_status), call);
+                SUCCESS
+            });
+        }
+    }
+
+    /// Gives the process set `name` these members. Without any, it ceases to exist.
+    pub fn redefine_set<'a>(
+        &self,
+        name: &str,
+        members: impl Iterator<Item = (&'a Namespace, u32)>,
+    ) {
+        self.host.replace_set(name, members.map(|(job, rank)| job.proc(rank)).collect());
+    }
+
+    /// Asks `rank` to leave its versioned sets.
+    pub fn recall(&self, job: &Namespace, rank: u32) {
+        let details = [
+            Info::new(sys::PMIX_EVENT_CUSTOM_RANGE, Value::Procs(vec![job.proc(rank)])),
+            Info::flag(sys::PMIX_EVENT_DO_NOT_CACHE),
+            Info::flag(sys::PMIX_EVENT_NON_DEFAULT),
+        ];
+        let (code, range) = (sys::PMIX_JCTRL_PREEMPT_ALERT, sys::PMIX_RANGE_CUSTOM);
+        self.library.notify(code, &self.me, range, &details);
     }
 
     /// The environment variables with which a rank finds this server.
@@ -158,14 +203,14 @@ impl Server {
         succeeded(status).map_err(|status| self.library.error("prepare a rank", status))?;
 
         let mut variables: Vec<(OsString, OsString)> = (entries.iter())
-            .filter_map(|entry| {
-                let mut halves =
-                    entry.to_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
-                Some((halves.next()?.into(), halves.next()?.into()))
-            })
+            .filter_map(|entry| split_variable(entry))
             .filter(|(name, _)| name != "PMIX_HOSTNAME")
             .collect();
         variables.push(("PMIX_HOSTNAME".into(), plan.node_name(plan.node_of(rank)).into()));
+        if plan.elastic {
+            // A client keeps its last 512 events, even those that it sent and asked not to be kept.
+            variables.push(("PMIX_MCA_pmix_max_events".into(), "4".into()));
+        }
         Ok(variables)
     }
 
@@ -184,27 +229,16 @@ impl Server {
             // Open MPI's catch-all handler takes any event for a reason to abort.
             details.push(Info::flag(sys::PMIX_EVENT_NON_DEFAULT));
         }
-        let mut arena = Arena::default();
-        let (source, infos) = (arena.procs(std::slice::from_ref(&self.me)), arena.infos(&details));
-        let (api, range) = (&self.library.api, sys::PMIX_RANGE_LOCAL as _);
-        // SAFETY: the arena holds the arguments until the answer.
-        unsafe {
-            start(arena, drop, |call| {
-                api.PMIx_Notify_event(
-                    code,
-                    source,
-                    range,
-                    infos,
-                    details.len(),
-                    Some(on_status),
-                    call,
-                )
-            });
-        }
+        self.library.notify(code, &self.me, sys::PMIX_RANGE_LOCAL, &details);
     }
 }
 
 impl Namespace {
+    /// The name by which other processes know `rank` of this job.
+    pub fn peer(&self, rank: u32) -> PeerId {
+        self.proc(rank).peer()
+    }
+
     /// PMIx listens on a loopback port and believes the user id that a client claims, so a name
     /// that cannot be guessed is what keeps other users out.
     fn unguessable() -> Result<Self> {
@@ -217,6 +251,11 @@ impl Namespace {
     fn proc(&self, rank: u32) -> Proc {
         Proc { namespace: self.0.clone(), rank }
     }
+}
+
+fn split_variable(entry: &CStr) -> Option<(OsString, OsString)> {
+    let mut halves = entry.to_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+    Some((halves.next()?.into(), halves.next()?.into()))
 }
 
 fn take_shortcuts() {

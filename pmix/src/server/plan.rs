@@ -6,7 +6,7 @@ use std::path::Path;
 
 use tagweave_pmix_sys as sys;
 
-use super::HOSTED;
+use super::{ELASTIC, HOSTED};
 use crate::value::{Info, Value};
 
 /// The processes of one launch, all on this machine.
@@ -18,15 +18,28 @@ pub struct JobPlan {
     pub host: String,
     /// How many nodes the machine is made to look like, from one to the number of ranks.
     pub nodes: u32,
+    /// Whether the launcher starts more processes on request.
+    pub elastic: bool,
 }
 
 /// The ranks that run one program.
 #[derive(Clone, Debug)]
 pub struct Part {
-    /// The name of their process set, without a comma.
-    pub name: String,
+    /// The name of their process set, if they have one.
+    pub name: Option<String>,
     /// How many they are.
     pub size: u32,
+}
+
+/// Says why a process set cannot have this name, if it cannot.
+pub fn check_set_name(name: &str) -> Result<(), &'static str> {
+    if name.is_empty() || name.contains([',', '\0']) {
+        Err("PMIx takes neither an empty name nor one with a comma")
+    } else if name.to_ascii_lowercase().starts_with("mpi://") {
+        Err("names that start with mpi:// belong to MPI")
+    } else {
+        Ok(())
+    }
 }
 
 impl JobPlan {
@@ -72,6 +85,7 @@ impl JobPlan {
         let folder = Value::text(folder.as_os_str().as_bytes());
         let mut infos = vec![
             Info::flag(HOSTED),
+            Info::new(ELASTIC, Value::Flag(self.elastic)),
             Info::new(sys::PMIX_JOB_SIZE, Value::U32(self.size())),
             Info::new(sys::PMIX_UNIV_SIZE, Value::U32(self.size())),
             Info::new(sys::PMIX_MAX_PROCS, Value::U32(self.size())),
@@ -96,8 +110,9 @@ impl JobPlan {
                 facts.extend([
                     number.clone(),
                     Info::new(sys::PMIX_APP_RANK, Value::Rank(rank - ranks.start)),
-                    Info::new(sys::PMIX_PSET_NAME, Value::text(&part.name)),
                 ]);
+                let name = part.name.as_ref().map(Value::text);
+                facts.extend(name.map(|name| Info::new(sys::PMIX_PSET_NAME, name)));
                 infos.push(Info::new(sys::PMIX_PROC_DATA, Value::Infos(facts)));
             }
         }
@@ -126,8 +141,8 @@ mod tests {
     #[test]
     fn every_node_gets_a_block_of_nearly_the_same_size() {
         for (size, nodes) in (1..20).flat_map(|size| (1..=size).map(move |nodes| (size, nodes))) {
-            let parts = vec![Part { name: "all".into(), size }];
-            let plan = JobPlan { parts, host: "here".into(), nodes };
+            let parts = vec![Part { name: None, size }];
+            let plan = JobPlan { parts, host: "here".into(), nodes, elastic: false };
             assert!((0..size).all(|rank| plan.ranks_on(plan.node_of(rank)).contains(&rank)));
             let sizes = (0..nodes).map(|node| plan.ranks_on(node).len() as u32);
             assert!(sizes.clone().all(|len| len == size / nodes || len == size.div_ceil(nodes)));

@@ -8,8 +8,9 @@ use std::sync::{Mutex, OnceLock};
 
 use tagweave_pmix_sys as sys;
 
-use super::{Namespace, Report};
+use super::{Namespace, Report, SpawnReply};
 use crate::call::SUCCESS;
+use crate::elastic::{STANDING, content};
 use crate::lock;
 use crate::value::{Arena, Info, Proc, Value, elements, read_text, until_null};
 
@@ -33,7 +34,10 @@ struct Module {
 
 impl Host {
     /// Sets the process's one host, and returns it with its table of upcalls.
-    pub fn install(listener: Listener) -> (&'static Self, *mut sys::pmix_server_module_t) {
+    pub fn install(
+        listener: Listener,
+        elastic: bool,
+    ) -> (&'static Self, *mut sys::pmix_server_module_t) {
         let host = Self { listener, sets: Mutex::default(), next_context: AtomicUsize::new(1) };
         let known = sys::pmix_server_module_t {
             client_connected: Some(connected),
@@ -43,6 +47,8 @@ impl Host {
             query: Some(query),
             group: Some(group),
             job_control: Some(job_control),
+            spawn: elastic.then_some(spawn),
+            notify_event: elastic.then_some(notify),
             ..Default::default()
         };
         (
@@ -52,8 +58,17 @@ impl Host {
     }
 
     /// Adds members to the process set of that name.
-    pub fn define_set(&self, name: &str, members: impl Iterator<Item = Proc>) {
+    pub fn extend_set(&self, name: &str, members: impl Iterator<Item = Proc>) {
         lock(&self.sets).entry(name.into()).or_default().extend(members);
+    }
+
+    pub fn replace_set(&self, name: &str, members: Vec<Proc>) {
+        let mut sets = lock(&self.sets);
+        if members.is_empty() {
+            sets.remove(name)
+        } else {
+            sets.insert(name.into(), members)
+        };
     }
 
     fn get() -> &'static Self {
@@ -133,6 +148,45 @@ unsafe extern "C" fn abort(
         let message = read_text(message).to_string_lossy().into();
         report(proc, Report::Aborted { status, message })
     }
+}
+
+unsafe extern "C" fn spawn(
+    proc: *const sys::pmix_proc_t,
+    _directives: *const sys::pmix_info_t,
+    _directives_len: usize,
+    apps: *const sys::pmix_app_t,
+    len: usize,
+    done: sys::pmix_spawn_cbfunc_t,
+    data: *mut c_void,
+) -> sys::pmix_status_t {
+    // SAFETY: PMIx names the client, the list is valid during this call, and only the reply answers.
+    unsafe {
+        let [app] = elements(apps, len) else { return sys::PMIX_ERR_NOT_SUPPORTED };
+        report(proc, Report::Spawns(super::spawn::read(app), SpawnReply::new(done, data)));
+    }
+    SUCCESS
+}
+
+/// The library has already passed the event to the clients that it is for.
+unsafe extern "C" fn notify(
+    code: sys::pmix_status_t,
+    source: *const sys::pmix_proc_t,
+    _range: sys::pmix_data_range_t,
+    details: *mut sys::pmix_info_t,
+    len: usize,
+    _done: sys::pmix_op_cbfunc_t,
+    _data: *mut c_void,
+) -> sys::pmix_status_t {
+    // SAFETY: the source and the details are valid during this call.
+    unsafe {
+        if code == STANDING
+            && let Some(bytes) = content(&Value::read_infos(details, len))
+            && let Ok(standing) = postcard::from_bytes(bytes)
+        {
+            report(source, Report::Stands(standing));
+        }
+    }
+    sys::PMIX_OPERATION_SUCCEEDED
 }
 
 unsafe extern "C" fn fence(

@@ -38,11 +38,17 @@ pub(super) enum Control {
         peer: PeerId,
         how: String,
     },
+    /// The next page of a letter.
+    Letter {
+        key: u64,
+        page: Vec<u8>,
+        last: bool,
+    },
 }
 
 #[derive(Default)]
 pub(super) struct ControlChannel {
-    /// The bytes of unfinished sends, with the exchange that each belongs to.
+    /// The bytes of unfinished sends, with the key of the exchange or letter of each.
     sending: HashMap<OpId, (Vec<u8>, Option<u64>)>,
     /// The message being received. There is one at a time, which keeps them in order.
     incoming: Vec<u8>,
@@ -94,7 +100,10 @@ impl Core {
                 owner: Owner::Control,
                 ..Operation::new(Kind::Send, cid, Some(peer), None)
             });
-            let exchange = if let Control::Runs { key, .. } = message { Some(*key) } else { None };
+            let exchange = match message {
+                Control::Runs { key, .. } | Control::Letter { key, .. } => Some(*key),
+                _ => None,
+            };
             self.control.sending.insert(id, (bytes, exchange));
             if answer == Sent::TryAgain {
                 // A send that waits for a CID may be waiting for this very exchange.
@@ -170,6 +179,7 @@ impl Core {
             },
             Control::Missing { peer, how } if peer != self.me => self.lose(peer, Loss::Failed(how)),
             Control::Missing { .. } => {}
+            Control::Letter { key, page, last } => self.letters.deliver(key, from, &page, last),
         }
     }
 }

@@ -186,7 +186,7 @@ impl Core {
     }
 
     /// Gives up a peer. A later report may still turn an exit into a failure.
-    pub(super) fn lose(&mut self, peer: PeerId, loss: Loss) {
+    pub fn lose(&mut self, peer: PeerId, loss: Loss) {
         match self.losses.lost.get_mut(&peer) {
             Some(known) if known.loss == Loss::Exited && loss != Loss::Exited => {
                 known.loss = loss;

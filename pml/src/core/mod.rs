@@ -3,6 +3,7 @@
 mod comms;
 mod control;
 mod exchange;
+mod letters;
 mod loss;
 mod operations;
 mod peers;
@@ -26,6 +27,7 @@ pub use self::comms::{CommSpec, RemoteCids};
 use self::control::ControlChannel;
 use self::exchange::Exchanges;
 pub use self::exchange::{Run, Word};
+use self::letters::Letters;
 use self::loss::Losses;
 pub(crate) use self::loss::Stranded;
 use self::operations::Finished;
@@ -62,6 +64,7 @@ pub struct Core {
     events: Events,
     control: ControlChannel,
     exchanges: Exchanges,
+    letters: Letters,
     cids: CidPool,
     losses: Losses,
     watch: Watch,
@@ -117,6 +120,7 @@ impl Core {
             events: Events::default(),
             control: ControlChannel::default(),
             exchanges: Exchanges::default(),
+            letters: Letters::default(),
             cids: CidPool::new(&properties, context.parameters),
             losses: Losses::default(),
             watch: opened.watch,
@@ -210,6 +214,7 @@ impl Core {
         if now - self.last_tick >= TICK {
             self.last_tick = now;
             self.empty_closed_comms();
+            self.check_owed_letters();
             self.check_awaited_peers();
         }
         moved

@@ -108,6 +108,19 @@ impl Core {
         crate::check_card(card, &self.peers.own_kind)
     }
 
+    /// Whether this process has given up `peer`.
+    pub fn is_lost(&self, peer: PeerId) -> bool {
+        self.losses.is_lost(peer)
+    }
+
+    /// Takes the card of a peer that the runtime may know nothing of.
+    pub fn meet(&mut self, peer: PeerId, card: Vec<u8>, same_node: bool) {
+        if !self.losses.is_lost(peer) {
+            self.peers.contacts.get_or_insert_with(peer, Contact::default);
+            self.take_card(peer, Ok(card), same_node);
+        }
+    }
+
     /// Adds a peer to the provider, once its card is here.
     pub(super) fn want_peer(&mut self, peer: PeerId) {
         if self.losses.is_lost(peer) {

@@ -33,9 +33,12 @@ pub const PMIX_OPTIONAL: &::std::ffi::CStr = c"pmix.optional";
 pub const PMIX_GET_REFRESH_CACHE: &::std::ffi::CStr = c"pmix.get.refresh";
 pub const PMIX_NODE_MAP: &::std::ffi::CStr = c"pmix.nmap";
 pub const PMIX_PROC_MAP: &::std::ffi::CStr = c"pmix.pmap";
+pub const PMIX_EVENT_CUSTOM_RANGE: &::std::ffi::CStr = c"pmix.evrange";
 pub const PMIX_EVENT_AFFECTED_PROC: &::std::ffi::CStr = c"pmix.evproc";
 pub const PMIX_EVENT_NON_DEFAULT: &::std::ffi::CStr = c"pmix.evnondef";
+pub const PMIX_EVENT_DO_NOT_CACHE: &::std::ffi::CStr = c"pmix.evnocache";
 pub const PMIX_EVENT_TEXT_MESSAGE: &::std::ffi::CStr = c"pmix.evtext";
+pub const PMIX_HOST: &::std::ffi::CStr = c"pmix.host";
 pub const PMIX_QUERY_NUM_PSETS: &::std::ffi::CStr = c"pmix.qry.psetnum";
 pub const PMIX_QUERY_PSET_NAMES: &::std::ffi::CStr = c"pmix.qry.psets";
 pub const PMIX_QUERY_PSET_MEMBERSHIP: &::std::ffi::CStr = c"pmix.qry.pmems";
@@ -56,7 +59,9 @@ pub const PMIX_ERR_UNREACH: i32 = -25;
 pub const PMIX_ERR_NOT_FOUND: i32 = -46;
 pub const PMIX_ERR_NOT_SUPPORTED: i32 = -47;
 pub const PMIX_ERR_LOST_CONNECTION: i32 = -61;
+pub const PMIX_JCTRL_PREEMPT_ALERT: i32 = -108;
 pub const PMIX_OPERATION_SUCCEEDED: i32 = -157;
+pub const PMIX_ERR_JOB_FAILED_TO_LAUNCH: i32 = -181;
 pub const PMIX_ERR_PROC_REQUESTED_ABORT: i32 = -8;
 pub const PMIX_ERR_PROC_TERM_WO_SYNC: i32 = -200;
 pub const PMIX_EVENT_PROC_TERMINATED: i32 = -201;
@@ -65,6 +70,7 @@ pub const PMIX_ERR_PROC_FAILED_TO_START: i32 = -401;
 pub const PMIX_ERR_PROC_ABORTED_BY_SIG: i32 = -402;
 pub const PMIX_ERR_PROC_SENSOR_BOUND_EXCEEDED: i32 = -403;
 pub const PMIX_EVENT_ACTION_COMPLETE: i32 = -334;
+pub const PMIX_EXTERNAL_ERR_BASE: i32 = -3000;
 pub const PMIX_BOOL: u32 = 1;
 pub const PMIX_STRING: u32 = 3;
 pub const PMIX_SIZE: u32 = 4;
@@ -78,7 +84,10 @@ pub const PMIX_BYTE_OBJECT: u32 = 27;
 pub const PMIX_DATA_ARRAY: u32 = 39;
 pub const PMIX_PROC_RANK: u32 = 40;
 pub const PMIX_GLOBAL: u32 = 3;
+pub const PMIX_RANGE_RM: u32 = 1;
 pub const PMIX_RANGE_LOCAL: u32 = 2;
+pub const PMIX_RANGE_SESSION: u32 = 4;
+pub const PMIX_RANGE_CUSTOM: u32 = 6;
 pub const PMIX_INFO_QUALIFIER: u32 = 8;
 pub const PMIX_ERR_PROC_ABORTED: i32 = -7;
 pub const PMIX_ERR_PROC_ABORTING: i32 = -9;
@@ -1049,6 +1058,17 @@ pub struct Pmix {
         ) -> pmix_status_t,
         ::libloading::Error,
     >,
+    pub PMIx_Spawn_nb: Result<
+        unsafe extern "C" fn(
+            job_info: *const pmix_info_t,
+            ninfo: usize,
+            apps: *const pmix_app_t,
+            napps: usize,
+            cbfunc: pmix_spawn_cbfunc_t,
+            cbdata: *mut ::std::os::raw::c_void,
+        ) -> pmix_status_t,
+        ::libloading::Error,
+    >,
     pub PMIx_Query_info_nb: Result<
         unsafe extern "C" fn(
             queries: *mut pmix_query_t,
@@ -1130,6 +1150,14 @@ pub struct Pmix {
         ) -> pmix_status_t,
         ::libloading::Error,
     >,
+    pub PMIx_server_deregister_nspace: Result<
+        unsafe extern "C" fn(
+            nspace: *const ::std::os::raw::c_char,
+            cbfunc: pmix_op_cbfunc_t,
+            cbdata: *mut ::std::os::raw::c_void,
+        ),
+        ::libloading::Error,
+    >,
     pub PMIx_server_register_client: Result<
         unsafe extern "C" fn(
             proc_: *const pmix_proc_t,
@@ -1170,6 +1198,7 @@ impl Pmix {
         let PMIx_Commit = unsafe { __library.get(b"PMIx_Commit\0") }.map(|sym| *sym);
         let PMIx_Fence_nb = unsafe { __library.get(b"PMIx_Fence_nb\0") }.map(|sym| *sym);
         let PMIx_Get_nb = unsafe { __library.get(b"PMIx_Get_nb\0") }.map(|sym| *sym);
+        let PMIx_Spawn_nb = unsafe { __library.get(b"PMIx_Spawn_nb\0") }.map(|sym| *sym);
         let PMIx_Query_info_nb = unsafe { __library.get(b"PMIx_Query_info_nb\0") }.map(|sym| *sym);
         let PMIx_Group_construct_nb =
             unsafe { __library.get(b"PMIx_Group_construct_nb\0") }.map(|sym| *sym);
@@ -1185,6 +1214,8 @@ impl Pmix {
             unsafe { __library.get(b"PMIx_server_finalize\0") }.map(|sym| *sym);
         let PMIx_server_register_nspace =
             unsafe { __library.get(b"PMIx_server_register_nspace\0") }.map(|sym| *sym);
+        let PMIx_server_deregister_nspace =
+            unsafe { __library.get(b"PMIx_server_deregister_nspace\0") }.map(|sym| *sym);
         let PMIx_server_register_client =
             unsafe { __library.get(b"PMIx_server_register_client\0") }.map(|sym| *sym);
         let PMIx_server_setup_fork =
@@ -1198,6 +1229,7 @@ impl Pmix {
             PMIx_Commit,
             PMIx_Fence_nb,
             PMIx_Get_nb,
+            PMIx_Spawn_nb,
             PMIx_Query_info_nb,
             PMIx_Group_construct_nb,
             PMIx_Group_destruct_nb,
@@ -1208,6 +1240,7 @@ impl Pmix {
             PMIx_server_init,
             PMIx_server_finalize,
             PMIx_server_register_nspace,
+            PMIx_server_deregister_nspace,
             PMIx_server_register_client,
             PMIx_server_setup_fork,
         })
@@ -1278,6 +1311,21 @@ impl Pmix {
         unsafe {
             (self.PMIx_Get_nb.as_ref().expect("Expected function, got error."))(
                 proc_, key, info, ninfo, cbfunc, cbdata,
+            )
+        }
+    }
+    pub unsafe fn PMIx_Spawn_nb(
+        &self,
+        job_info: *const pmix_info_t,
+        ninfo: usize,
+        apps: *const pmix_app_t,
+        napps: usize,
+        cbfunc: pmix_spawn_cbfunc_t,
+        cbdata: *mut ::std::os::raw::c_void,
+    ) -> pmix_status_t {
+        unsafe {
+            (self.PMIx_Spawn_nb.as_ref().expect("Expected function, got error."))(
+                job_info, ninfo, apps, napps, cbfunc, cbdata,
             )
         }
     }
@@ -1394,6 +1442,18 @@ impl Pmix {
                 ninfo,
                 cbfunc,
                 cbdata,
+            )
+        }
+    }
+    pub unsafe fn PMIx_server_deregister_nspace(
+        &self,
+        nspace: *const ::std::os::raw::c_char,
+        cbfunc: pmix_op_cbfunc_t,
+        cbdata: *mut ::std::os::raw::c_void,
+    ) {
+        unsafe {
+            (self.PMIx_server_deregister_nspace.as_ref().expect("Expected function, got error."))(
+                nspace, cbfunc, cbdata,
             )
         }
     }

@@ -1,14 +1,21 @@
 //! The launcher's event loop.
 
+mod elastic;
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
 use std::io;
+use std::rc::Rc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use tagweave::Registry;
 use tagweave_common::{Error, Result};
-use tagweave_pmix::{Ending, JobPlan, Namespace, Report, SIGKILL_TIMEOUT, Server};
+use tagweave_pmix::{Ending, JobPlan, Namespace, Report, SIGKILL_TIMEOUT, Server, Spawn};
 
+use super::control::{self, Call};
+use super::crew::{Crew, Hand};
 use super::guard::Guarded;
 use super::output::Output;
 use super::roster::{Exit, Failure, Roster};
@@ -32,10 +39,16 @@ pub(super) fn supervise(launch: &Launch, registry: &Registry) -> Result<u8> {
     let (sender, events) = mpsc::channel();
     let inbox = Inbox(sender);
     let (to_pmix, to_signals, to_output) = (inbox.clone(), inbox.clone(), inbox.clone());
-    let server = Server::start(&parameters, processes.folder(), move |_, rank, report| {
-        to_pmix.post(Event::Reported(rank, report));
-    })?;
+    let report = move |job: &Namespace, rank, report| {
+        to_pmix.post(Event::Reported(job.clone(), rank, report));
+    };
+    let server = Server::start(&parameters, processes.folder(), plan.elastic, report)?;
     let job = server.register(&plan)?;
+    if plan.elastic {
+        let inbox = inbox.clone();
+        control::listen(processes.folder(), move |call| inbox.post(Event::Called(call)))
+            .map_err(|cause| Error::system("open the job's control socket", cause))?;
+    }
     let output = signals::catch(move |signal| to_signals.post(Event::Signal(signal)))
         .and_then(|()| {
             Output::start(launch.options.tag_output, move |result| {
@@ -49,17 +62,22 @@ pub(super) fn supervise(launch: &Launch, registry: &Registry) -> Result<u8> {
 
     let mut supervisor = Supervisor {
         writing: output.threads(),
-        keep_going: launch.options.keep_going,
+        keep_going: launch.options.keeps_going(),
+        respawns: launch.options.respawn,
         patience: parameters.get(&SIGKILL_TIMEOUT),
         events,
         inbox,
         server,
-        job,
+        spawner,
+        job: job.clone(),
         plan,
         output,
         processes,
         roster: Roster::default(),
+        crew: Crew::default(),
         alive: Vec::new(),
+        cut_off: Vec::new(),
+        unreaped: VecDeque::new(),
         finished: Vec::new(),
         failures: Vec::new(),
         write_failure: None,
@@ -70,8 +88,9 @@ pub(super) fn supervise(launch: &Launch, registry: &Registry) -> Result<u8> {
         announce_at: None,
         verdict_at: None,
     };
-    supervisor.start_ranks(&spawner, &launch.programs)?;
+    supervisor.start_ranks(&job, &launch.programs)?;
     supervisor.await_ranks();
+    supervisor.await_attached();
     supervisor.await_output();
     match supervisor.write_failure {
         Some(cause) => Err(Error::system("write the job's output", cause)),
@@ -80,7 +99,8 @@ pub(super) fn supervise(launch: &Launch, registry: &Registry) -> Result<u8> {
 }
 
 enum Event {
-    Reported(u32, Report),
+    Reported(Namespace, u32, Report),
+    Called(Call),
     Exited(Vec<(u32, Exit)>),
     Signal(Signal),
     OutputEnded(io::Result<()>),
@@ -98,11 +118,15 @@ impl Inbox {
 
 struct Supervisor {
     keep_going: bool,
+    /// How many more failed members to replace.
+    respawns: u32,
     /// The time from SIGTERM to SIGKILL.
     patience: Duration,
     events: Receiver<Event>,
     inbox: Inbox,
     server: Server,
+    spawner: Spawner,
+    /// The first job, and its plan.
     job: Namespace,
     plan: JobPlan,
     output: Output,
@@ -110,9 +134,14 @@ struct Supervisor {
     writing: usize,
     processes: Guarded,
     roster: Roster,
+    crew: Crew,
     alive: Vec<(u32, Pid)>,
+    /// Processes that their set has given up, and when to kill them if they are still there.
+    cut_off: Vec<(Instant, u32)>,
+    /// Ended processes of an elastic job, and when their groups have had time to finish.
+    unreaped: VecDeque<(Instant, Pid)>,
     /// Ranks whose proper exit the others have not been told of.
-    finished: Vec<u32>,
+    finished: Vec<(Namespace, u32)>,
     /// Failures that will end the job once it is clear which came first.
     failures: Vec<Failure>,
     /// Why output was lost. It is told last, since the other pump may have ended by then.
@@ -128,25 +157,26 @@ struct Supervisor {
 }
 
 impl Supervisor {
-    fn start_ranks(&mut self, spawner: &Spawner, programs: &[Program]) -> Result<()> {
-        let programs = programs.iter().flat_map(|program| (0..program.ranks).map(move |_| program));
-        for (rank, program) in (0..).zip(programs) {
-            match spawner.start(
-                rank,
-                program,
-                self.server.environment(&self.job, &self.plan, rank)?,
-            ) {
-                Ok(started) => {
-                    self.processes.add(started.pid);
-                    self.output.attach(rank, started.out, started.errors);
-                    self.alive.push((rank, started.pid));
-                    self.roster.started();
-                }
+    fn start_ranks(&mut self, job: &Namespace, programs: &[Program]) -> Result<()> {
+        let commands = programs.iter().flat_map(|Program { ranks, file, arguments, .. }| {
+            let (file, arguments) = (file.clone(), arguments.clone());
+            let command = Spawn { count: *ranks, file, arguments, ..Spawn::default() };
+            std::iter::repeat_n(Rc::new(command), *ranks as usize)
+        });
+        for (rank, command) in (0..).zip(commands) {
+            let variables = self.server.environment(job, &self.plan, rank)?;
+            if let Err(cause) = self.start_process(job, rank, &command, variables) {
                 // A job that was never whole is not worth going on with.
-                Err(cause) => self.stop_for(&spawn::failure(rank, program, &cause)),
+                self.stop_for(&spawn::failure(rank, &command.file, &cause));
             }
-            while let Ok(event) = self.events.try_recv() {
-                self.handle(event);
+            for event in self.events.try_iter().collect::<Vec<_>>() {
+                match event {
+                    // The first numbers are for the ranks of this job.
+                    Event::Called(_) | Event::Reported(_, _, Report::Spawns(..)) => {
+                        self.inbox.post(event)
+                    }
+                    _ => self.handle(event),
+                }
             }
             self.judge();
             if self.stopping {
@@ -156,22 +186,56 @@ impl Supervisor {
         Ok(())
     }
 
+    /// Returns the number of the process.
+    fn start_process(
+        &mut self,
+        job: &Namespace,
+        rank: u32,
+        command: &Rc<Spawn>,
+        variables: Vec<(OsString, OsString)>,
+    ) -> io::Result<u32> {
+        let started = self.spawner.start(self.roster.next_number(), command, variables)?;
+        let number = self.roster.started();
+        self.processes.add(started.pid);
+        self.output.attach(number, started.out, started.errors);
+        self.alive.push((number, started.pid));
+        self.crew.0.insert(number, Hand::new(job, rank, started.pid, command));
+        Ok(number)
+    }
+
     fn await_ranks(&mut self) {
         while !self.roster.is_over() {
-            self.handle_next(
-                [self.kill_at, self.announce_at, self.verdict_at].into_iter().flatten().min(),
-            );
+            let deadline = self.plan.elastic.then(|| self.enforce_deadlines()).flatten();
+            let reap_at = self.unreaped.front().map(|(time, _)| *time);
+            let times = [self.kill_at, self.announce_at, self.verdict_at, deadline, reap_at];
+            self.handle_next(times.into_iter().flatten().min());
             self.judge();
             let now = Instant::now();
             if self.kill_at.take_if(|time| *time <= now).is_some() {
                 self.signal_ranks(Signal::KILL);
             }
             if self.announce_at.take_if(|time| *time <= now).is_some() {
-                for rank in self.finished.drain(..) {
-                    self.server.announce(&self.job, rank, Ending::Finished);
-                }
+                self.announce_finished();
+            }
+            while let Some((_, group)) = self.unreaped.pop_front_if(|(time, _)| *time <= now) {
+                self.processes.release(group);
             }
         }
+    }
+
+    fn announce_finished(&mut self) {
+        for (job, rank) in self.finished.drain(..) {
+            self.server.announce(&job, rank, Ending::Finished);
+        }
+    }
+
+    /// Gives attached programs a moment to see the job end, before they lose their launcher.
+    fn await_attached(&mut self) {
+        let limit = after(self.patience);
+        if !self.crew.0.is_empty() {
+            self.announce_finished();
+        }
+        while !self.crew.0.is_empty() && self.handle_next(Some(limit)) {}
     }
 
     /// Gives what the ranks left behind, such as a `tee`, a moment to finish. A slow reader is
@@ -195,17 +259,12 @@ impl Supervisor {
 
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Reported(rank, Report::Connected) => {
-                self.roster.connected(rank).into_iter().for_each(|failure| self.fail(failure));
+            Event::Reported(job, rank, report) => {
+                if let Some(number) = self.crew.number_of(&job, rank) {
+                    self.take_report(number, report);
+                }
             }
-            Event::Reported(rank, Report::Finalized) => self.roster.finalized(rank),
-            Event::Reported(rank, Report::Aborted { status, message }) => {
-                let reason = if message.is_empty() { message } else { format!(": {message}") };
-                let how = format!("aborted the job with status {status}{reason}");
-                // Only eight bits reach the shell, and they must not turn a failure into 0.
-                let status = (status as u8).max((status != 0).into());
-                self.stop_for(&Failure { rank, how, status, killed: false });
-            }
+            Event::Called(call) => self.take_call(call),
             Event::Exited(exits) => {
                 exits.into_iter().for_each(|(rank, exit)| self.note_exit(rank, exit))
             }
@@ -228,6 +287,32 @@ impl Supervisor {
         }
     }
 
+    fn take_report(&mut self, rank: u32, report: Report) {
+        match report {
+            Report::Connected => {
+                for failure in self.roster.connected(rank) {
+                    // Only ranks of the first job can end before any process has connected.
+                    self.fail(&self.job.clone(), failure.rank, failure);
+                }
+            }
+            Report::Finalized => self.roster.finalized(rank),
+            // A program that was attached ends only itself.
+            Report::Aborted { .. } if self.crew.0[&rank].attached => {}
+            Report::Aborted { status, message } => {
+                let reason = if message.is_empty() { message } else { format!(": {message}") };
+                let how = format!("aborted the job with status {status}{reason}");
+                // Only eight bits reach the shell, and they must not turn a failure into 0.
+                let status = (status as u8).max((status != 0).into());
+                self.stop_for(&Failure { rank, how, status, killed: false });
+            }
+            Report::Stands(standing) => self.note_standing(rank, standing),
+            Report::Spawns(command, reply) => match self.launch(command) {
+                Ok((job, _)) => reply.started(&job),
+                Err(why) => self.output.remark(&format!("for process {rank}: {why}")),
+            },
+        }
+    }
+
     /// Exits join the queue, behind all that the ranks reported before them. The processes are
     /// left unreaped, so that no stranger can get the id of a group that is still signalled.
     fn collect_exits(&mut self) {
@@ -244,14 +329,29 @@ impl Supervisor {
         self.inbox.post(Event::Exited(exits));
     }
 
-    fn note_exit(&mut self, rank: u32, exit: Exit) {
-        match self.roster.ended(rank, exit) {
-            Some(failure) => self.fail(failure),
-            None if self.roster.is_parallel() => {
-                self.finished.push(rank);
+    fn note_exit(&mut self, number: u32, exit: Exit) {
+        let mut hand = self.crew.0.remove(&number).expect("a process ends once");
+        match (self.roster.ended(number, exit), hand.dismissal) {
+            (Some(_), Some(why)) => self.server.announce(&hand.job, hand.rank, Ending::Killed(why)),
+            (Some(failure), None) => match self.replace(&hand, &failure) {
+                Some(heir) => {
+                    let outlook = format!("process {heir} replaces it");
+                    self.go_on_without(&hand.job, hand.rank, &failure, &outlook);
+                    hand.debt = None;
+                }
+                None => self.fail(&hand.job, hand.rank, failure),
+            },
+            (None, _) if self.roster.is_parallel() => {
+                self.finished.push((hand.job.clone(), hand.rank));
                 self.announce_at.get_or_insert_with(|| after(EXIT_NEWS_DELAY));
             }
-            None => {}
+            (None, _) => {}
+        }
+        self.status = self.status.or(hand.debt);
+        if self.plan.elastic {
+            self.unreaped.push_back((after(self.patience), hand.pid));
+            hand.set().into_iter().for_each(|set| self.review(set, hand.seat().is_some()));
+            self.release_if_ended(&hand.job);
         }
     }
 
@@ -269,18 +369,27 @@ impl Supervisor {
         }
     }
 
-    fn fail(&mut self, failure: Failure) {
+    fn fail(&mut self, job: &Namespace, rank: u32, failure: Failure) {
         if self.stopping {
             return;
         }
         if !self.keep_going {
             return self.failures.push(failure);
         }
-        let Failure { rank, how, status, killed } = &failure;
-        self.output.remark(&format!("rank {rank} {how}; the others go on"));
-        self.status.get_or_insert(*status);
+        self.status.get_or_insert(failure.status);
+        self.go_on_without(job, rank, &failure, "the others go on");
+    }
+
+    fn go_on_without(&self, job: &Namespace, rank: u32, failure: &Failure, outlook: &str) {
+        let Failure { rank: number, how, killed, .. } = failure;
+        self.output.remark(&format!("{} {number} {how}; {outlook}", self.noun()));
         let ending = if *killed { Ending::Killed(how) } else { Ending::Failed(how) };
-        self.server.announce(&self.job, *rank, ending);
+        self.server.announce(job, rank, ending);
+    }
+
+    /// In an elastic job, ranks change and the launcher's numbers do not.
+    fn noun(&self) -> &'static str {
+        if self.plan.elastic { "process" } else { "rank" }
     }
 
     /// Ends the job in the name of the failure that caused the others, once that is known.
@@ -297,7 +406,7 @@ impl Supervisor {
     /// Only the first failure is named: the later ones follow from the stop.
     fn stop_for(&mut self, Failure { rank, how, status, .. }: &Failure) {
         if !self.stopping {
-            self.output.remark(&format!("rank {rank} {how}"));
+            self.output.remark(&format!("{} {rank} {how}", self.noun()));
             self.stop(Signal::TERM, *status);
         }
     }

@@ -1,0 +1,106 @@
+//! How the members of one version agree on the next, whichever of them die meanwhile.
+//!
+//! In the *roll call* each tells all others whether it stays, and drafts a plan from what it hears.
+//! Drafts differ if a member dies halfway through its letters. So those who stay then take *turns*
+//! in rank order: each adopts the plan of every turn that it hears, and in its own turn sends the
+//! plan that it holds to all others. A letter is awaited until it comes or its sender is dead.
+//!
+//! Take the lowest member that gets to the end. It lived through every later turn, so whoever
+//! took one had adopted its plan, and sent that same plan on. All who get to the end thus hold it.
+
+use serde::de::DeserializeOwned;
+use tagweave_common::{PeerId, Result};
+use tagweave_pml::{Core, Pml};
+
+use super::plan::{Answer, Plan};
+use super::{decode, encode};
+use crate::communicator::hash;
+
+/// The move away from one version, as one member takes part in it.
+pub(super) struct Move<'a> {
+    pub me: PeerId,
+    pub from: &'a Plan,
+}
+
+impl Move<'_> {
+    /// From now on, a member that exits without answering the roll call has failed.
+    pub fn expect(&self, core: &mut Core) {
+        core.require_letters(self.key("roll call"), self.from.members().collect());
+    }
+
+    /// Answers the roll call with a farewell, which is all that a member that leaves has to do.
+    pub fn leave(&self, pml: &Pml) {
+        self.announce(pml, &Answer::Leaving);
+        pml.lock().discard_letters(self.key("roll call"));
+    }
+
+    /// Whether another member has answered the roll call.
+    pub fn has_begun(&self, core: &mut Core) -> bool {
+        core.has_letters(self.key("roll call"))
+    }
+
+    fn announce(&self, pml: &Pml, answer: &Answer) {
+        self.send(pml, self.key("roll call"), self.from.members(), &encode(answer));
+    }
+
+    /// Takes part to the end. Returns the plan, and the answers that this member has heard.
+    pub fn agree(&self, pml: &Pml, own: Answer) -> Result<(Plan, Vec<Option<Answer>>)> {
+        let (roll_call, turns) = (self.key("roll call"), self.key("turns"));
+        self.announce(pml, &own);
+        let members: Vec<_> = self.from.members().collect();
+        let hear = |&peer| {
+            if peer == self.me {
+                Ok(Some(own.clone()))
+            } else {
+                Self::hear(pml, roll_call, peer, &members)
+            }
+        };
+        let answers = members.iter().map(hear).collect::<Result<Vec<_>>>()?;
+
+        let staying = answers.iter().filter_map(|answer| match answer {
+            Some(Answer::Staying { seat, .. }) => Some(seat.peer),
+            _ => None,
+        });
+        let staying: Vec<_> = staying.collect();
+        let mut plan = self.from.next(&answers);
+        for &peer in &staying {
+            if peer == self.me {
+                self.send(pml, turns, staying.iter().copied(), &encode(&plan));
+            } else if let Some(theirs) = Self::hear(pml, turns, peer, &staying)? {
+                plan = theirs;
+            }
+        }
+        // The caller may go and compute next, so its own turn must have left first.
+        pml.wait(|core| (!core.is_sending_letter(turns)).then_some(()));
+        let mut core = pml.lock();
+        core.discard_letters(roll_call);
+        core.discard_letters(turns);
+        Ok((plan, answers))
+    }
+
+    fn key(&self, phase: &str) -> u64 {
+        hash((self.from.lineage, self.from.number, phase))
+    }
+
+    fn send(&self, pml: &Pml, key: u64, to: impl Iterator<Item = PeerId>, bytes: &[u8]) {
+        let mut core = pml.lock();
+        to.filter(|peer| *peer != self.me).for_each(|peer| core.send_letter(key, peer, bytes));
+    }
+
+    /// The letter of `from`, unless it is dead. All of `watched` are looked at meanwhile, so that
+    /// several deaths take no longer to find than one.
+    fn hear<T: DeserializeOwned>(
+        pml: &Pml,
+        key: u64,
+        from: PeerId,
+        watched: &[PeerId],
+    ) -> Result<Option<T>> {
+        let letter = pml.wait(|core| {
+            core.poll_letter(key, from).or_else(|| {
+                core.keep_an_eye_on(watched.iter().copied());
+                None
+            })
+        });
+        letter.map(|bytes| decode(&bytes)).transpose()
+    }
+}
