@@ -45,7 +45,7 @@ impl<'a, B: Send> Request<'a, B> {
             State::Done(Ok(status)) => Ok(status),
             State::Done(Err(ref error)) => Err(error.clone()),
             State::Pending(id) => {
-                let outcome = self.communicator.pml().finish(id);
+                let outcome = self.communicator.pml().finish(id).map_err(|error| *error);
                 self.state = State::Done(outcome.clone());
                 self.communicator.reported(outcome)
             }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 use tagweave_common::{Error, Rank, Result, SendMode, Tag};
-use tagweave_pml::{Core, OpId, Started};
+use tagweave_pml::{Attempt, Core, OpId, Started};
 
 use crate::{Communicator, Data, DataMut, Request, Select};
 
@@ -163,14 +163,11 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Result<Request<'scope>> {
         // SAFETY: the borrow lasts as long as the scope, which ends the operation.
         let buffer = unsafe { data.lend_mut() };
-        self.start(|core| self.communicator.post_receive(core, buffer, from, tag))
+        self.start(|core| self.communicator.post_receive(core, buffer, from, tag, 0))
     }
 
     #[inline(always)]
-    fn start(
-        &'scope self,
-        post: impl FnOnce(&mut Core) -> Result<Started>,
-    ) -> Result<Request<'scope>> {
+    fn start(&'scope self, post: impl FnOnce(&mut Core) -> Attempt) -> Result<Request<'scope>> {
         let mut core = self.communicator.pml().lock();
         let started = post(&mut core);
         if let Ok(Started::Pending(id)) = started {
@@ -182,7 +179,7 @@ impl<'scope> Scope<'scope, '_> {
             started.push(id);
         }
         drop(core);
-        Ok(Request::new(self.communicator, self.communicator.reported(started)?, None))
+        Ok(Request::new(self.communicator, self.communicator.unboxed(started)?, None))
     }
 
     /// Forgets what has been collected, so that a long-lived scope stays small.
@@ -225,12 +222,11 @@ impl<'scope> Scope<'scope, '_> {
                 pml.wait_for(id);
                 core = pml.lock();
             }
-            match core.collect(id) {
-                Ok(_) | Err(Error::Cancelled) => {}
-                Err(error) => {
-                    drop(core);
-                    return self.communicator.reported(Err(error));
-                }
+            if let Err(error) = core.collect(id)
+                && *error != Error::Cancelled
+            {
+                drop(core);
+                return self.communicator.unboxed(Err(error));
             }
         }
         Ok(())

@@ -97,7 +97,7 @@ impl SendBuffer {
         // SAFETY: the range is inside what the constructor was promised.
         unsafe {
             match self.pack {
-                None => copy(self.base.add(offset), piece.as_mut_ptr(), piece.len()),
+                None => copy(piece, slice::from_raw_parts(self.base.add(offset), piece.len())),
                 Some(_) if piece.is_empty() => {}
                 Some(pack) => pack(self.base, offset, piece),
             }
@@ -183,7 +183,9 @@ impl RecvBuffer {
         // SAFETY: the range is inside what the constructor was promised.
         unsafe {
             match self.unpack {
-                None => copy(piece.as_ptr(), self.base.add(offset), fits),
+                None => {
+                    copy(slice::from_raw_parts_mut(self.base.add(offset), fits), &piece[..fits])
+                }
                 Some(unpack) => unpack(self.base, offset, &piece[..fits]),
             }
         }
@@ -201,17 +203,32 @@ pub fn field<T: Copy>(field: &T) -> T {
     unsafe { ptr::read_volatile(field) }
 }
 
-/// `memcpy` without the call for a few words, where the call costs more than the copy.
+/// `copy_from_slice` without the call for a few words, where the call costs more than the copy.
+///
+/// # Panics
+/// If the lengths differ.
 #[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller vouches for `len` bytes at both ends, and each arm stays inside them.
-    unsafe {
-        if (8..=16).contains(&len) {
-            ptr::copy_nonoverlapping(from, to, 8);
-            ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
-        } else if len != 0 {
-            ptr::copy_nonoverlapping(from, to, len);
-        }
+pub fn copy(to: &mut [u8], from: &[u8]) {
+    /// Copies the first and the last `N` bytes, which is all of up to twice as many.
+    #[inline(always)]
+    fn ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        let last = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[last..last + N].copy_from_slice(&from[last..last + N]);
+    }
+
+    assert_eq!(to.len(), from.len());
+    let len = from.len();
+    if (8..=16).contains(&len) {
+        ends::<8>(to, from);
+    } else if len > 32 {
+        to.copy_from_slice(from);
+    } else if len > 16 {
+        ends::<16>(to, from);
+    } else if len >= 4 {
+        ends::<4>(to, from);
+    } else if len > 0 {
+        (to[0], to[len / 2], to[len - 1]) = (from[0], from[len / 2], from[len - 1]);
     }
 }
 

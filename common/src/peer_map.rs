@@ -109,8 +109,10 @@ impl<T> PeerMap<T> {
         Some(&mut self.others[position])
     }
 
-    #[cold]
+    /// Inlined although it is rare: a call would have its callers save registers on every path.
+    #[inline(always)]
     fn position(&self, id: u32) -> Option<usize> {
+        std::hint::cold_path();
         self.others.iter().position(|job| job.id == id)
     }
 }

@@ -4,6 +4,7 @@ use std::os::fd::RawFd;
 
 use crate::{
     Envelope, LocalCid, Pattern, PeerId, Rank, RecvBuffer, Result, SendBuffer, Tag, TagLayout,
+    field,
 };
 
 /// Moves tagged messages between processes and matches them by MPI's rules.
@@ -177,6 +178,9 @@ pub struct RecvOp {
     pub peer: Option<PeerId>,
     /// Where the payload goes. No byte past the message or the capacity is written.
     pub buffer: RecvBuffer,
+    /// How many polls the provider may make before it answers, because the caller has nothing
+    /// else to do. It stops at the first that moves anything, and is free to make none.
+    pub patience: u32,
     /// Names it in its completion.
     pub token: Token,
 }
@@ -203,6 +207,13 @@ pub struct Status {
 }
 
 impl Status {
+    /// A copy, made one [`field`] at a time.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn by_fields(&self) -> Self {
+        Self { source: field(&self.source), tag: field(&self.tag), len: field(&self.len) }
+    }
+
     /// How many whole values of type `T` the message holds.
     pub fn count<T>(&self) -> usize {
         self.len.checked_div(size_of::<T>()).unwrap_or(0)

@@ -63,12 +63,16 @@ impl Pool {
         self.lent = self.lent.saturating_sub(account.outstanding());
     }
 
-    /// Notes an eager message's arrival. Returns whether to [`top_up`](Self::top_up) its sender.
-    #[inline]
-    pub(crate) fn redeem(&mut self, account: &mut Account, len: usize) -> bool {
-        self.lent = self.lent.saturating_sub(cost(len).min(account.outstanding()));
+    /// Notes an eager message's arrival.
+    #[inline(always)]
+    pub(crate) fn redeem(&mut self, account: &mut Account, len: usize) {
+        // A review comes before the credit is used up.
+        let covered = match account.needs_review_after(len) {
+            true => cost(len).min(account.outstanding()),
+            false => cost(len),
+        };
+        self.lent = self.lent.saturating_sub(covered);
         account.arrived += cost(len);
-        account.arrived >= account.review_at
     }
 
     /// Lends what can be spared, and returns the new total if that is worth a frame.
@@ -122,12 +126,21 @@ impl Pool {
 }
 
 impl Account {
-    /// Pays for an eager message, if there is credit for it.
+    /// Whether there is credit for an eager message.
     #[inline]
-    pub(crate) fn spend(&mut self, len: usize) -> bool {
-        let affordable = self.spent + cost(len) <= self.may_spend;
-        self.spent += if affordable { cost(len) } else { 0 };
-        affordable
+    pub(crate) fn affords(&self, len: usize) -> bool {
+        self.spent + cost(len) <= self.may_spend
+    }
+
+    #[inline]
+    pub(crate) fn spend(&mut self, len: usize) {
+        self.spent += cost(len);
+    }
+
+    /// Whether the arrival of an eager message makes it time to [top up](Pool::top_up).
+    #[inline(always)]
+    pub(crate) fn needs_review_after(&self, len: usize) -> bool {
+        self.arrived + cost(len) >= self.review_at
     }
 
     /// Whether the peer has sent more than this process has granted.

@@ -1,6 +1,6 @@
 //! What travels on a link: a fixed header, and for some kinds a body.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{CheckedBitPattern, Pod, Zeroable};
 use tagweave_common::{Envelope, Rank, RemoteCid, SendBuffer, Tag, field};
 
 /// The start of a frame. A link copies it as bytes, and needs only [`body_len`](Self::body_len).
@@ -16,7 +16,7 @@ pub struct Header {
 
 const _: () = assert!(Header::LEN == 24);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, CheckedBitPattern)]
 #[repr(u8)]
 pub(crate) enum Kind {
     /// A message with its payload.
@@ -91,21 +91,13 @@ impl Header {
 
     #[inline]
     pub(crate) fn kind(&self) -> Option<Kind> {
-        use Kind::*;
-        [
-            Eager,
-            EagerSynchronous,
-            Data,
-            Offer,
-            OfferWithoutCredit,
-            Accept,
-            Matched,
-            Credit,
-            Location,
-            Fetched,
-        ]
-        .get(usize::from(self.word as u8))
-        .copied()
+        bytemuck::checked::try_cast(self.word as u8).ok()
+    }
+
+    /// Whether it is [`Kind::Eager`] with a payload of `len` bytes.
+    #[inline(always)]
+    pub(crate) fn is_eager_with(&self, len: usize) -> bool {
+        self.word == (len as u64) << 8 | Kind::Eager as u64
     }
 
     #[inline]

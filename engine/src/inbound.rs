@@ -1,7 +1,8 @@
 //! The receiver's half of the protocols: matching what arrives, and landing its payload.
 
 use tagweave_common::{
-    Envelope, Fault, Handle, Loss, Notice, PeerId, Received, RecvBuffer, Status, Token,
+    Envelope, Fault, Handle, Loss, Notice, PeerId, Received, RecvBuffer, RecvOp, Status, Token,
+    copy,
 };
 
 use crate::frame::Kind;
@@ -64,6 +65,13 @@ pub(crate) enum Target {
     Nowhere,
 }
 
+impl Receive {
+    #[inline(always)]
+    pub(crate) fn of(receive: &RecvOp) -> Self {
+        Self { buffer: receive.buffer.by_fields(), token: receive.token }
+    }
+}
+
 impl Transfer {
     pub(crate) fn receiver(&self) -> Option<Token> {
         if let Target::Receive(receive) = self.target { Some(receive.token) } else { None }
@@ -78,17 +86,10 @@ pub(crate) fn status(envelope: &Envelope, len: usize) -> Status {
 impl Sink for Protocol {
     #[inline(always)]
     fn frame(&mut self, peer: PeerId, header: Header, body: &[u8]) -> Flow {
-        match self.peers.get_mut(peer) {
-            Some(state) if header.kind() == Some(Kind::Eager) && body.len() == header.len() => {
-                let due = self.pool.redeem(&mut state.account, body.len());
-                let flow = self.take_whole_message(peer, header, body);
-                // Only now does the pool know whether the message has freed its credit.
-                if due {
-                    self.top_up(peer);
-                }
-                flow
-            }
-            _ => self.take_other_frame(peer, header, body),
+        if self.admit_whole_message(peer, header, body) {
+            self.take_whole_message(peer, header, body)
+        } else {
+            self.take_other_frame(peer, header, body)
         }
     }
 
@@ -122,6 +123,35 @@ impl Sink for Protocol {
 }
 
 impl Protocol {
+    /// Whether no receive is posted, and nothing waits to be written or reported.
+    #[inline(always)]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.posted.is_empty() && self.backlog.is_empty() && self.events.is_empty()
+    }
+
+    #[inline(always)]
+    pub(crate) fn post(&mut self, receive: &RecvOp) -> Received {
+        Received::Posted(Handle(self.posted.push(&receive.pattern, Receive::of(receive)).0.into()))
+    }
+
+    /// Redeems the credit of a frame that is all of a message, and that calls for no answer.
+    /// Returns whether it is one.
+    #[inline(always)]
+    pub(crate) fn admit_whole_message(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        body: &[u8],
+    ) -> bool {
+        header.is_eager_with(body.len())
+            && self.peers.get_mut(peer).is_some_and(|state| {
+                !state.account.needs_review_after(body.len()) && {
+                    self.pool.redeem(&mut state.account, body.len());
+                    true
+                }
+            })
+    }
+
     /// Gives a waiting message to the receive that has matched it.
     #[inline]
     pub(crate) fn deliver(
@@ -180,7 +210,7 @@ impl Protocol {
         let Some(inline) = bytes.get_mut(..body.len()) else {
             return self.begin_eager(peer, header, None, body);
         };
-        inline.copy_from_slice(body);
+        copy(inline, body);
         self.keep(peer, header, Payload::Inline(bytes));
         Flow::More
     }
@@ -193,9 +223,11 @@ impl Protocol {
         let Some(state) = self.peers.get_mut(peer) else { return Flow::More };
         match header.kind() {
             Some(Kind::Eager | Kind::EagerSynchronous) => {
-                let due = self.pool.redeem(&mut state.account, header.len());
+                let due = state.account.needs_review_after(header.len());
+                self.pool.redeem(&mut state.account, header.len());
                 let receive = self.posted.take(&header.envelope());
                 let flow = self.begin_eager(peer, header, receive, body);
+                // Only now does the pool know whether the message has freed its credit.
                 if due {
                     self.top_up(peer);
                 }

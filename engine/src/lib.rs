@@ -10,6 +10,7 @@ mod credit;
 mod fetch;
 mod frame;
 mod inbound;
+mod intercept;
 mod link;
 pub mod matching;
 mod outbound;

@@ -11,7 +11,7 @@ use tagweave_common::{
 };
 
 use crate::frame::Kind;
-use crate::protocol::Protocol;
+use crate::protocol::{PeerState, Protocol};
 use crate::{Frame, Header, Link, Written};
 
 pub(crate) struct Queued {
@@ -37,24 +37,56 @@ pub(crate) struct Awaiting {
     listening: bool,
 }
 
-impl Protocol {
+impl PeerState {
+    /// The protocol for a message.
     #[inline(always)]
-    pub(crate) fn send(&mut self, link: &mut impl Link, send: &SendOp) -> Result<Sent, Fault> {
-        let &SendOp { envelope: Envelope { ref cid, ref source, ref tag }, mode, awaited, .. } =
-            send;
-        let peer = PeerId { job: field(&send.peer.job), index: field(&send.peer.index) };
-        let (envelope, buffer) = (
-            Envelope { cid: field(cid), source: field(source), tag: field(tag) },
-            send.buffer.by_fields(),
-        );
-        let state = self.peers.get_mut(peer).ok_or(Fault::PeerLost(peer))?;
-        let short = buffer.len() <= state.eager_limit;
-        let kind = match (short && state.account.spend(buffer.len()), mode) {
+    fn kind_for(&self, len: usize, mode: SendMode) -> Kind {
+        let short = len <= self.eager_limit;
+        match (short && self.account.affords(len), mode) {
             (true, SendMode::Standard) => Kind::Eager,
             (true, SendMode::Synchronous) => Kind::EagerSynchronous,
             (false, SendMode::Standard) if short => Kind::OfferWithoutCredit,
             (false, _) => Kind::Offer,
+        }
+    }
+}
+
+/// What a send is made of, read one [`field`] at a time.
+#[inline(always)]
+fn parts(SendOp { peer, envelope, buffer, .. }: &SendOp) -> (PeerId, Envelope, SendBuffer) {
+    let Envelope { cid, source, tag } = envelope;
+    (
+        PeerId { job: field(&peer.job), index: field(&peer.index) },
+        Envelope { cid: field(cid), source: field(source), tag: field(tag) },
+        buffer.by_fields(),
+    )
+}
+
+impl Protocol {
+    /// Sends a message in one go, if it is one that the link has a quick way for.
+    #[inline(always)]
+    pub(crate) fn send_short(&mut self, link: &mut impl Link, send: &SendOp) -> bool {
+        let (peer, envelope, buffer) = parts(send);
+        let (Some(state), Some(body)) = (self.peers.get_mut(peer), buffer.as_slice()) else {
+            return false;
         };
+        let sent = state.kind_for(body.len(), send.mode) == Kind::Eager
+            && state.queue.is_empty()
+            && link.write_short(peer, Header::new(Kind::Eager, envelope, 0, body.len()), body);
+        if sent {
+            state.account.spend(body.len());
+        }
+        sent
+    }
+
+    #[inline(never)]
+    pub(crate) fn send(&mut self, link: &mut impl Link, send: &SendOp) -> Result<Sent, Fault> {
+        let ((peer, envelope, buffer), awaited) = (parts(send), send.awaited);
+        let state = self.peers.get_mut(peer).ok_or(Fault::PeerLost(peer))?;
+        let kind = state.kind_for(buffer.len(), send.mode);
+        if matches!(kind, Kind::Eager | Kind::EagerSynchronous) {
+            state.account.spend(buffer.len());
+        }
         let slot = self.awaiting.vacant_key() as u32;
         let mut frame =
             Frame::new(Header::new(kind, envelope, slot, buffer.len()), buffer, awaited);

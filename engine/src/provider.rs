@@ -9,6 +9,7 @@ use tagweave_common::{
 };
 
 use crate::inbound::{Message, Receive, status};
+use crate::intercept::Interceptor;
 use crate::link::Loopback;
 use crate::matching::Position;
 use crate::protocol::Protocol;
@@ -41,11 +42,51 @@ impl<L: Link> Engine<L> {
         receive: Receive,
     ) -> Result<Received, Fault> {
         let received = self.protocol.deliver(&envelope, message, receive);
-        // The sender may be waiting for an answer, and the caller may not be back for a while.
+        self.send_answers();
+        received
+    }
+
+    /// The sender may be waiting for an answer, and the caller may not be back for a while.
+    #[inline(always)]
+    fn send_answers(&mut self) {
         if !self.protocol.backlog.is_empty() {
             self.protocol.write_backlog(&mut self.link);
         }
-        received
+    }
+
+    #[inline(never)]
+    fn receive_waiting(&mut self, receive: &RecvOp) -> Result<Received, Fault> {
+        match self.protocol.unexpected.take(&receive.pattern) {
+            Some(waiting) => self.deliver(waiting, Receive::of(receive)),
+            None => self.expect(receive),
+        }
+    }
+
+    /// Starts a receive that no waiting message matches.
+    #[inline(always)]
+    fn expect(&mut self, receive: &RecvOp) -> Result<Received, Fault> {
+        if receive.patience > 0 && self.protocol.is_idle() {
+            return self.intercept(receive);
+        }
+        self.post(receive)
+    }
+
+    #[inline(never)]
+    fn post(&mut self, receive: &RecvOp) -> Result<Received, Fault> {
+        Ok(self.protocol.post(receive))
+    }
+
+    #[inline(never)]
+    fn intercept(&mut self, receive: &RecvOp) -> Result<Received, Fault> {
+        let mut interceptor = Interceptor::new(&mut self.protocol, receive);
+        for _ in 0..receive.patience {
+            if self.link.poll(Effort::Quick, &mut interceptor) {
+                break;
+            }
+        }
+        let received = interceptor.answer();
+        self.send_answers();
+        Ok(received)
     }
 
     #[cold]
@@ -94,20 +135,17 @@ impl<L: Link> Provider for Engine<L> {
     }
 
     fn send(&mut self, send: &SendOp) -> Result<Sent, Fault> {
+        if self.protocol.send_short(&mut self.link, send) {
+            return Ok(Sent::Done);
+        }
         self.protocol.send(&mut self.link, send)
     }
 
-    fn receive(
-        &mut self,
-        &RecvOp { ref pattern, ref buffer, token, .. }: &RecvOp,
-    ) -> Result<Received, Fault> {
-        let buffer = buffer.by_fields();
-        match self.protocol.unexpected.take(pattern) {
-            Some(waiting) => self.deliver(waiting, Receive { buffer, token }),
-            None => Ok(Received::Posted(Handle(
-                self.protocol.posted.push(pattern, Receive { buffer, token }).0.into(),
-            ))),
+    fn receive(&mut self, receive: &RecvOp) -> Result<Received, Fault> {
+        if self.protocol.unexpected.is_empty() {
+            return self.expect(receive);
         }
+        self.receive_waiting(receive)
     }
 
     fn probe(&mut self, pattern: &Pattern, _: Option<PeerId>) -> Result<Option<Status>, Fault> {

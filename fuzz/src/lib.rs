@@ -80,7 +80,7 @@ fn start(
         };
         // SAFETY: the operation keeps the buffer until the engine has ended it.
         let buffer = unsafe { RecvBuffer::contiguous(buffer.as_mut_ptr(), len) };
-        match engine.receive(&RecvOp { pattern, peer: None, buffer, token }) {
+        match engine.receive(&RecvOp { pattern, peer: None, buffer, patience: 0, token }) {
             Ok(Received::Posted(handle)) => (true, Some(handle)),
             _ => (false, None),
         }

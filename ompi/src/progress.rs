@@ -71,6 +71,12 @@ impl Layer {
         }
     }
 
+    /// The patience for a blocking receive, during which no other component has a turn.
+    #[inline(always)]
+    pub(crate) fn patience(&self) -> u32 {
+        if self.turns.restless.load(Relaxed) { 0 } else { self.pml.patience() }
+    }
+
     /// Gives every component a turn, this one included. Returns whether a message of ours moved.
     pub(crate) fn progress_everything(&self, may_yield: bool) -> bool {
         self.turns.polls.store(0, Relaxed);

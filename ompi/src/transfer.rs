@@ -5,8 +5,8 @@
 
 use std::{ptr, slice};
 
-use tagweave_common::{Error, Rank, Result, SendBuffer, SendMode, Status, Tag};
-use tagweave_pml::{Claimed, Core, OpId, Outgoing, Started};
+use tagweave_common::{Error, Rank, SendBuffer, SendMode, Status, Tag};
+use tagweave_pml::{Attempt, Claimed, Core, OpId, Outgoing, Started};
 
 use crate::bridge::{
     Mode, Opaque, Outcome, Transfer, Verdict, bridge_buffer_return, bridge_buffer_take,
@@ -43,7 +43,7 @@ extern "C" fn tagweave_receive(
 ) {
     let layer = layer();
     let mut core = layer.pml.lock();
-    match layer.begin_receive(&mut core, transfer, claimed) {
+    match layer.begin_receive(&mut core, transfer, claimed, layer.patience()) {
         Ok(Started::Done(Status { source, tag, len })) => return outcome.succeed(source, tag, len),
         Ok(Started::Pending(id)) => {
             drop(core);
@@ -56,7 +56,7 @@ extern "C" fn tagweave_receive(
         }
         Err(why) => {
             drop(core);
-            *outcome = layer.judge_error(why);
+            *outcome = layer.judge_error(*why);
         }
     }
     layer.insist(outcome);
@@ -91,7 +91,7 @@ unsafe extern "C" fn tagweave_start_receive(
     let (layer, waiting) = (layer(), Waiting::Request(request));
     let mut core = layer.pml.lock();
     // SAFETY: the request, which holds the transfer, cannot complete while the lock is held.
-    match layer.begin_receive(&mut core, unsafe { &*transfer }, claimed) {
+    match layer.begin_receive(&mut core, unsafe { &*transfer }, claimed, 0) {
         Ok(Started::Pending(id)) => {
             // SAFETY: as above.
             unsafe { operation.write(id.0) };
@@ -142,7 +142,7 @@ impl Layer {
             Ok(Started::Pending(id)) => (*operation, outcome.verdict) = (id.0, Verdict::Pending),
             Err(why) => {
                 drop(core);
-                *outcome = self.judge_error(why);
+                *outcome = self.judge_error(*why);
             }
         }
         false
@@ -161,7 +161,7 @@ impl Layer {
             Some(())
         });
         if let Some(why) = error {
-            *outcome = self.judge_error(why);
+            *outcome = self.judge_error(*why);
         }
     }
 
@@ -184,10 +184,13 @@ impl Layer {
         core: &mut Core,
         transfer: &Transfer,
         claimed: Option<Box<Claimed>>,
-    ) -> Result<Started> {
+        patience: u32,
+    ) -> Attempt {
         match claimed {
             Some(message) => core.receive_claimed(*message, transfer.receive_buffer()),
-            None => core.receive(self.incoming(&transfer.address), transfer.receive_buffer()),
+            None => {
+                core.receive(self.incoming(&transfer.address), transfer.receive_buffer(), patience)
+            }
         }
     }
 
@@ -223,8 +226,8 @@ impl Layer {
 
     /// Passes on that an operation has failed. The lock must not be held.
     #[cold]
-    pub(crate) fn fail(&self, waiting: Waiting, why: Error) -> Outcome {
-        let outcome = self.judge_error(why);
+    pub(crate) fn fail(&self, waiting: Waiting, why: Box<Error>) -> Outcome {
+        let outcome = self.judge_error(*why);
         match waiting {
             // SAFETY: a request lasts until it has been completed.
             Waiting::Request(request) => unsafe { bridge_fail(request, &outcome) },

@@ -16,7 +16,7 @@ use tagweave_common::parameters::Spec;
 use tagweave_common::{
     Arm, Context, Effort, Error, Loss, Parameter, Peer, PeerId, PeerMap, Result,
 };
-use tagweave_engine::{Frame, Link, Route, Sink, Written};
+use tagweave_engine::{Frame, Header, Link, Route, Sink, Written};
 use tagweave_host::Machine;
 
 use crate::door::{Caller, Door, Name};
@@ -150,6 +150,16 @@ impl Link for Shm {
     }
 
     #[inline(always)]
+    fn write_short(&mut self, peer: PeerId, header: Header, body: &[u8]) -> bool {
+        match self.neighbours.get_mut(peer) {
+            Some(Neighbour { ring: Some(ring), door, .. }) => {
+                ring.write_short(header, body, || self.door.ring_bell(*door))
+            }
+            _ => false,
+        }
+    }
+
+    #[inline(always)]
     fn poll(&mut self, effort: Effort, sink: &mut impl Sink) -> bool {
         if effort == Effort::Thorough {
             return self.poll_thoroughly(sink);
@@ -193,7 +203,9 @@ impl Link for Shm {
             self.lively -= usize::from(position < self.lively);
             let mut incoming = self.incoming.remove(position);
             // A peer that is alive after all could keep this up for ever.
-            (0..mapping::SLOTS).take_while(|_| incoming.read(&self.door, sink)).for_each(drop);
+            (0..mapping::SLOTS)
+                .take_while(|_| incoming.read_rarely(&self.door, sink))
+                .for_each(drop);
         }
         self.neighbours.remove(peer);
         self.note_blocked(peer, false);
@@ -238,7 +250,7 @@ impl Shm {
         let mut moved = false;
         for incoming in &mut self.incoming {
             incoming.quiet_for = incoming.quiet_for.saturating_add(1);
-            moved |= incoming.read(&self.door, sink);
+            moved |= incoming.read_rarely(&self.door, sink);
         }
         if self.armed && self.incoming.iter().any(|incoming| incoming.quiet_for <= 1) {
             self.armed = false;
@@ -293,5 +305,11 @@ impl Incoming {
             self.ring.read(self.peer, sink, || door.ring_bell(self.door));
         }
         any
+    }
+
+    /// [`read`](Self::read), without another copy of its code.
+    #[inline(never)]
+    fn read_rarely(&mut self, door: &Door, sink: &mut impl Sink) -> bool {
+        self.read(door, sink)
     }
 }

@@ -23,6 +23,10 @@ const COPY_ON_TCP: [(&str, &str); 3] =
     [("ZCOPY_THRESH", "inf"), ("TCP_TX_SEG_SIZE", "64k"), ("TX_SEG_SIZE", "64k")];
 const SOUND_ON_TCP: [u32; 3] = [1, 22, 0];
 
+/// Without verbs, a rendezvous costs a round trip and a system call. UCX would begin that at 8 KiB,
+/// where it halves the rate of a stream.
+const EAGER_WITHOUT_VERBS: (&str, &str) = ("RNDV_THRESH", "128k");
+
 /// What a rank needs in `/dev/shm`, where UCX takes 4 MiB at a time and fails if it cannot.
 const POSIX_ROOM: u64 = 32 << 20;
 
@@ -56,6 +60,9 @@ impl Situation<'_> {
         // A job that is to go on does without, if there is another way.
         if !(self.keep_going && (verbs || tcp)) {
             fixed.push(("MM_ERROR_HANDLING", "y"));
+        }
+        if !verbs {
+            fixed.push(EAGER_WITHOUT_VERBS);
         }
         if tcp && !verbs && self.version < SOUND_ON_TCP {
             fixed.extend(COPY_ON_TCP);

@@ -22,12 +22,13 @@ pub use lock::Guard;
 pub use members::Members;
 pub use registry::Registry;
 pub use runtime::{Inbox, News, Runtime};
-use tagweave_common::{Context, Properties, Result, Status};
+use tagweave_common::{Context, Error, Properties, Result, Status};
 pub use wait::Waiter;
 
 use crate::core::Stranded;
 pub use crate::core::{
-    Claimed, CommSpec, Core, Counters, Incoming, OpId, Outgoing, RemoteCids, Run, Started, Word,
+    Attempt, Claimed, CommSpec, Core, Counters, Incoming, OpId, Outgoing, RemoteCids, Run, Started,
+    Word,
 };
 use crate::lock::BiasedLock;
 use crate::wait::Pace;
@@ -78,6 +79,12 @@ impl Pml {
         self.core.lock()
     }
 
+    /// The patience for a [receive](Core::receive) that its caller waits for at once.
+    #[inline(always)]
+    pub fn patience(&self) -> u32 {
+        self.pace.patience()
+    }
+
     /// Makes progress until `ready` has an answer.
     #[inline]
     pub fn wait<T>(&self, ready: impl FnMut(&mut Core) -> Option<T>) -> T {
@@ -120,7 +127,7 @@ impl Pml {
 
     /// Makes progress until an operation has ended, and collects its outcome.
     #[inline(always)]
-    pub fn finish(&self, id: OpId) -> Result<Status> {
+    pub fn finish(&self, id: OpId) -> Result<Status, Box<Error>> {
         self.wait_for(id);
         self.lock().collect(id)
     }

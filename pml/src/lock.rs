@@ -97,11 +97,29 @@ impl<T> BiasedLock<T> {
     }
 }
 
-/// A number that no other living thread has.
+/// A number that no other living thread has. A thread-local value would do, but in a shared
+/// library its address costs a call.
 #[inline(always)]
 fn this_thread() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+    let thread;
+    // SAFETY: each of these only reads the thread pointer, where the platform's ABI puts it.
+    unsafe {
+        cfg_select! {
+            target_arch = "x86_64" => std::arch::asm!(
+                "mov {}, fs:0", out(reg) thread, options(pure, nomem, nostack, preserves_flags)
+            ),
+            target_arch = "aarch64" => std::arch::asm!(
+                "mrs {}, tpidr_el0", out(reg) thread, options(pure, nomem, nostack, preserves_flags)
+            ),
+            _ => {
+                unsafe extern "C" {
+                    fn pthread_self() -> usize;
+                }
+                thread = pthread_self()
+            }
+        }
+    }
+    thread
 }
 
 impl<T> Deref for Guard<'_, T> {

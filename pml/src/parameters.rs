@@ -20,7 +20,7 @@ declare! {
     MTL: NameFilter = filter("mtl", "Open MPI's way to say whether `pml cm` may use ofi");
     VERBOSE: bool = flag("pml_base_verbose", "0", "Say which provider was chosen, why, and how each peer is reached");
     COUNTERS: bool = flag("pml_base_counters", "0", "Print each rank's message counters when it ends");
-    SPIN: Duration = duration("pml_base_spin", "400us", "How long a waiting rank polls before it sleeps");
+    SPIN: Duration = duration("pml_base_spin", "2ms", "How long a waiting rank polls before it sleeps");
     MAX_CID: usize = size(
         "pml_base_max_cid", 1, 1 << 30, "16m",
         "The most communicators alive at once in a Rust program, if the match bits allow as many",

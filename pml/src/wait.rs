@@ -15,6 +15,8 @@ use crate::parameters::SPIN;
 const POLLS_PER_LOOK: u32 = 64;
 /// Polls in a row under the lock. It divides `POLLS_PER_LOOK`, and is a power of two.
 const BURST: u32 = 16;
+/// The polls that a provider may make for a blocking receive: a round trip between far cores.
+const PATIENCE: u32 = 512;
 /// Most messages come within this time, so no system call is made before it.
 const PURE_SPIN: Duration = Duration::from_micros(20);
 /// A yield that took longer than this ran another thread.
@@ -52,6 +54,11 @@ impl Pace {
             origin: Instant::now(),
             shy_until: 0.into(),
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn patience(&self) -> u32 {
+        if self.crowded.load(Relaxed) { 0 } else { PATIENCE }
     }
 
     fn is_shy(&self, now: Instant) -> bool {

@@ -4,7 +4,7 @@
 
 use bytemuck::Pod;
 use tagweave_common::{Error, Rank, RecvBuffer, Result, SendBuffer, SendMode, Status, Tag};
-use tagweave_pml::{Core, Incoming, Outgoing, Started};
+use tagweave_pml::{Attempt, Core, Incoming, OpId, Outgoing, Started};
 
 use crate::{Communicator, Data, DataMut, Request};
 
@@ -124,8 +124,8 @@ impl Communicator {
         let (from, tag) = (from.into(), self.user_tags(tag.into())?);
         // SAFETY: the request owns the vector, and leaks it or ends the operation.
         let started =
-            self.post_receive(&mut self.pml().lock(), unsafe { data.lend_mut() }, from, tag);
-        Ok(Request::new(self, self.reported(started)?, Some(data)))
+            self.post_receive(&mut self.pml().lock(), unsafe { data.lend_mut() }, from, tag, 0);
+        Ok(Request::new(self, self.unboxed(started)?, Some(data)))
     }
 
     fn start_owned_send<T: Pod + Send>(
@@ -139,7 +139,7 @@ impl Communicator {
         // SAFETY: the request owns the vector, and leaks it or ends the operation.
         let started =
             self.post_send(&mut self.pml().lock(), unsafe { data.lend() }, to, tag, mode, false);
-        Ok(Request::new(self, self.reported(started)?, Some(data)))
+        Ok(Request::new(self, self.unboxed(started)?, Some(data)))
     }
 
     #[inline(always)]
@@ -164,7 +164,8 @@ impl Communicator {
         tag: Select<Tag>,
     ) -> Result<Status> {
         // SAFETY: the operation ends before this call returns.
-        self.complete(|core| self.post_receive(core, unsafe { data.lend_mut() }, from, tag))
+        let buffer = unsafe { data.lend_mut() };
+        self.complete(|core| self.post_receive(core, buffer, from, tag, self.pml().patience()))
     }
 
     /// [`send_receive`](Self::send_receive), with a collective's tags too.
@@ -184,15 +185,17 @@ impl Communicator {
 
     /// Starts an operation and waits for it.
     #[inline(always)]
-    pub(super) fn complete(
-        &self,
-        post: impl FnOnce(&mut Core) -> Result<Started>,
-    ) -> Result<Status> {
+    pub(super) fn complete(&self, post: impl FnOnce(&mut Core) -> Attempt) -> Result<Status> {
         let started = post(&mut self.pml().lock());
-        match self.reported(started)? {
+        match self.unboxed(started)? {
             Started::Done(status) => Ok(status),
-            Started::Pending(id) => self.reported(self.pml().finish(id)),
+            Started::Pending(id) => self.await_outcome(id),
         }
+    }
+
+    #[inline(never)]
+    fn await_outcome(&self, id: OpId) -> Result<Status> {
+        self.unboxed(self.pml().finish(id))
     }
 
     #[inline(always)]
@@ -204,7 +207,7 @@ impl Communicator {
         tag: Tag,
         mode: SendMode,
         awaited: bool,
-    ) -> Result<Started> {
+    ) -> Attempt {
         if to == Rank::ABSENT {
             return Ok(Started::Done(Status::default()));
         }
@@ -218,9 +221,10 @@ impl Communicator {
         buffer: RecvBuffer,
         from: Select<Rank>,
         tag: Select<Tag>,
-    ) -> Result<Started> {
+        patience: u32,
+    ) -> Attempt {
         match self.incoming(from, tag) {
-            Some(incoming) => core.receive(incoming, buffer),
+            Some(incoming) => core.receive(incoming, buffer, patience),
             None => Ok(Started::Done(NOTHING)),
         }
     }

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use tagweave_common::{LocalCid, Rank, RemoteCid, Result};
+use tagweave_common::{Error, LocalCid, Rank, RemoteCid, Result};
 use tagweave_pml::{Core, Members, Pml};
 
 pub use self::agreement::CidExchange;
@@ -136,6 +136,12 @@ impl Communicator {
     #[inline(always)]
     pub(crate) fn reported<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| self.session.report(error))
+    }
+
+    /// As [`reported`](Self::reported), for the boxed errors of sends and receives.
+    #[inline(always)]
+    pub(crate) fn unboxed<T>(&self, outcome: Result<T, Box<Error>>) -> Result<T> {
+        outcome.map_err(|error| self.session.report(*error))
     }
 }
 

@@ -6,7 +6,7 @@ use tagweave_common::parameters::Spec;
 use tagweave_common::{Arm, Context, Effort, Error, Peer, PeerId, Result};
 
 use super::{Link, Route, Sink, Written};
-use crate::Frame;
+use crate::{Frame, Header};
 
 /// Reaches each peer through `A` if that can, and otherwise through `B`.
 pub struct Both<A, B>(pub(crate) A, pub(crate) B);
@@ -45,6 +45,11 @@ impl<A: Link, B: Link> Link for Both<A, B> {
             Written::NotMine => self.1.write(peer, frame),
             written => written,
         }
+    }
+
+    #[inline(always)]
+    fn write_short(&mut self, peer: PeerId, header: Header, body: &[u8]) -> bool {
+        self.0.write_short(peer, header, body) || self.1.write_short(peer, header, body)
     }
 
     #[inline]

@@ -46,6 +46,13 @@ pub trait Link: Send + Sized + 'static {
     /// frame again, and no other to that peer.
     fn write(&mut self, peer: PeerId, frame: &mut Frame) -> Written;
 
+    /// Takes all of a frame at once, as [`Written::All`], or none of it. It is tried before
+    /// [`write`](Self::write) by a link that has a quicker way for a few bytes.
+    #[inline(always)]
+    fn write_short(&mut self, _peer: PeerId, _header: Header, _body: &[u8]) -> bool {
+        false
+    }
+
     /// Sends on the frames that it [holds](Written::Held).
     fn push(&mut self, _sink: &mut impl Sink) {}
 

@@ -22,13 +22,13 @@ const ANY_TAG: usize = 2;
 
 /// A pattern, or an envelope as one class of pattern sees it. They match if they are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Key {
+pub(crate) struct Key {
     cid_and_source: u64,
     class_and_tag: u64,
 }
 
 impl Key {
-    #[inline]
+    #[inline(always)]
     fn of_envelope(Envelope { cid, source, tag }: &Envelope, class: usize) -> Self {
         let source = if class & ANY_SOURCE == 0 { source.0 } else { 0 };
         // Any-tag still tells users' tags from the collectives' by their sign.
@@ -39,8 +39,12 @@ impl Key {
         }
     }
 
-    #[inline]
-    fn of_pattern(pattern: &Pattern) -> Self {
+    #[inline(always)]
+    pub(crate) fn of_pattern(pattern: &Pattern) -> Self {
+        let cid = RemoteCid(pattern.cid.0);
+        if let (Some(source), TagFilter::Exactly(tag)) = (pattern.source, pattern.tag) {
+            return Self::of_envelope(&Envelope { cid, source, tag }, 0);
+        }
         let (tag, tag_class) = match pattern.tag {
             TagFilter::Exactly(tag) => (tag, 0),
             TagFilter::AnyUser => (Tag(0), ANY_TAG),
@@ -48,10 +52,7 @@ impl Key {
         };
         let (source, source_class) =
             pattern.source.map_or((Rank(0), ANY_SOURCE), |source| (source, 0));
-        Self::of_envelope(
-            &Envelope { cid: RemoteCid(pattern.cid.0), source, tag },
-            tag_class | source_class,
-        )
+        Self::of_envelope(&Envelope { cid, source, tag }, tag_class | source_class)
     }
 
     #[inline]
@@ -59,9 +60,10 @@ impl Key {
         (self.class_and_tag >> 32) as usize % CLASSES
     }
 
-    #[inline]
-    fn accepts(&self, envelope: &Envelope) -> bool {
-        *self == Self::of_envelope(envelope, self.class())
+    #[inline(always)]
+    pub(crate) fn accepts(&self, envelope: &Envelope) -> bool {
+        *self == Self::of_envelope(envelope, 0)
+            || (self.class() != 0 && *self == Self::of_envelope(envelope, self.class()))
     }
 
     /// Neighbouring tags get neighbouring buckets, which then neither collide nor miss the cache.
@@ -163,6 +165,12 @@ impl<T> Default for Unexpected<T> {
 }
 
 impl<T: Copy> Unexpected<T> {
+    /// Whether no message waits.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.list.len() == 0
+    }
+
     /// Adds a message, behind all others.
     #[inline]
     pub fn push(&mut self, envelope: Envelope, message: T) {

@@ -145,7 +145,7 @@ impl World {
         let engine = &mut self.engines[0];
         let received = match claim.then(|| engine.claim(&pattern, None).unwrap()).flatten() {
             Some(found) => engine.receive_claimed(found.handle, buffer, token),
-            None => engine.receive(&RecvOp { pattern, peer: None, buffer, token }),
+            None => engine.receive(&RecvOp { pattern, peer: None, buffer, patience: 0, token }),
         };
         let (handle, outcome) = match received {
             Ok(Received::Posted(handle)) => (Some(handle), None),

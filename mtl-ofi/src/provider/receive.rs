@@ -82,7 +82,7 @@ pub fn status(envelope: &Envelope, len: usize) -> Status {
 impl OfiProvider {
     #[inline]
     pub(super) fn start_receive(&mut self, receive: &RecvOp) -> Result<Received, Fault> {
-        let RecvOp { ref pattern, peer, buffer, token } = *receive;
+        let RecvOp { ref pattern, peer, buffer, token, .. } = *receive;
         // Whatever tagweave holds is older than anything that libfabric does.
         if let Some(message) = self.unexpected.take(pattern) {
             return self.receive_message(message, peer, buffer, token);

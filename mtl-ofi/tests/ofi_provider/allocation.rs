@@ -37,8 +37,13 @@ fn small_messages_allocate_nothing_whether_expected_or_not() {
         let (room, token) = world.room(1000);
         world.add(0, 1);
         let envelope = Envelope { cid: RemoteCid(5), source: Rank(1), tag: Tag(1) };
-        let receive =
-            RecvOp { pattern: pattern(Some(1), Some(1)), peer: Some(id(1)), buffer: room, token };
+        let receive = RecvOp {
+            pattern: pattern(Some(1), Some(1)),
+            peer: Some(id(1)),
+            buffer: room,
+            patience: 0,
+            token,
+        };
         let mut events = Events::default();
         for round in 0..200 {
             if round == 100 {

@@ -167,7 +167,13 @@ fn a_message_may_be_longer_than_32_bits_can_say() {
     });
     world
         .rank(0)
-        .receive(&RecvOp { pattern: pattern(None, None), peer: None, buffer: room, token })
+        .receive(&RecvOp {
+            pattern: pattern(None, None),
+            peer: None,
+            buffer: room,
+            patience: 0,
+            token,
+        })
         .unwrap();
     assert_eq!(world.wait(token).map(|status| status.len), Ok(LEN));
     assert!(world.wait(send).is_ok());

@@ -194,7 +194,8 @@ impl World {
         capacity: usize,
     ) -> (Token, Handle) {
         let (buffer, token) = self.room(capacity);
-        let receive = RecvOp { pattern: pattern(from, tag), peer: from.map(id), buffer, token };
+        let receive =
+            RecvOp { pattern: pattern(from, tag), peer: from.map(id), buffer, patience: 0, token };
         let received = self.rank(0).receive(&receive);
         (token, self.note(token, received))
     }

@@ -43,7 +43,7 @@ impl<M: Memory> Consumer<M> {
 
     /// Delivers the slot that [`has_frames`](Self::has_frames) saw, and those behind it, up to a
     /// ring's worth. It calls `wake` if the writer sleeps for want of room.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&mut self, peer: PeerId, sink: &mut impl Sink, mut wake: impl FnMut()) {
         let (first_slot, first_data) = (self.slots, self.data);
         loop {
@@ -77,16 +77,21 @@ impl<M: Memory> Consumer<M> {
 
     #[inline(always)]
     fn read_slot(&mut self, peer: PeerId, sink: &mut impl Sink) -> Flow {
-        let short = self.memory.with_content(self.slots, |content| {
-            // SAFETY: the writer has finished with this slot. The lengths are read once, so one
-            // that lies and writes on can change only the bytes that are copied.
-            let (piece, header, inline) =
-                unsafe { ((*content).piece, (*content).header, &(*content).inline) };
-            match inline.get(..header.body_len()).filter(|_| piece == 0 && self.body_left == 0) {
-                Some(body) => Ok(sink.frame(peer, header, body)),
-                None => Err((piece, header)),
-            }
-        });
+        let short = self.memory.with_content(
+            self.slots,
+            #[inline(always)]
+            |content| {
+                // SAFETY: the writer has finished with this slot. The lengths are read once, so one
+                // that lies and writes on can change only the bytes that are copied.
+                let (piece, header, inline) =
+                    unsafe { ((*content).piece, (*content).header, &(*content).inline) };
+                match inline.get(..header.body_len()).filter(|_| piece == 0 && self.body_left == 0)
+                {
+                    Some(body) => Ok(sink.frame(peer, header, body)),
+                    None => Err((piece, header)),
+                }
+            },
+        );
         short.unwrap_or_else(|(piece, header)| self.read_piece(peer, header, piece, sink))
     }
 

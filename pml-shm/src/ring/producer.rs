@@ -3,7 +3,7 @@
 use std::slice;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use tagweave_common::Arm;
+use tagweave_common::{Arm, copy};
 use tagweave_engine::{Frame, Header};
 
 use super::{Content, INLINE, LINE, Memory, Word, answer, ask};
@@ -46,8 +46,25 @@ impl<M: Memory> Producer<M> {
         if !self.finds(Self::has_slot) {
             return false;
         }
-        self.publish(&frame.header, 0, |inline| frame.body.read(0, &mut inline[..len]), wake);
+        let fill = |inline: &mut [u8; INLINE]| frame.body.read(0, &mut inline[..len]);
+        self.publish(frame.header.by_fields(), 0, fill, wake);
         true
+    }
+
+    /// As [`write`](Self::write), if the frame fits one slot that is known to be free.
+    #[inline(always)]
+    pub(crate) fn write_short(&mut self, header: Header, body: &[u8], wake: impl FnOnce()) -> bool {
+        let fits = body.len() <= INLINE && self.has_slot();
+        if fits {
+            self.publish(
+                header,
+                0,
+                #[inline(always)]
+                |inline| copy(&mut inline[..body.len()], body),
+                wake,
+            );
+        }
+        fits
     }
 
     /// Asks to be woken when there is more room.
@@ -74,7 +91,7 @@ impl<M: Memory> Producer<M> {
                 });
             });
             self.data = self.data.wrapping_add(piece.next_multiple_of(LINE));
-            self.publish(&frame.header, piece, |_| {}, &mut wake);
+            self.publish(frame.header.by_fields(), piece, |_| {}, &mut wake);
             offset += piece as usize;
             frame.taken = Header::LEN + offset;
         }
@@ -98,23 +115,27 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     fn publish(
         &mut self,
-        header: &Header,
+        header: Header,
         piece: u32,
         fill: impl FnOnce(&mut [u8; INLINE]),
         wake: impl FnOnce(),
     ) {
         let slot = self.slots;
-        self.memory.with_content(slot, |content| {
-            // SAFETY: the reader has finished with this slot, as the acquire in `refresh` saw.
-            let content: &mut Content = unsafe { &mut *content };
-            fill(&mut content.inline);
-            (content.piece, content.header) = (piece, header.by_fields());
-        });
+        self.memory.with_content(
+            slot,
+            #[inline(always)]
+            |content| {
+                // SAFETY: the reader has finished with this slot, as the acquire in `refresh` saw.
+                let content: &mut Content = unsafe { &mut *content };
+                fill(&mut content.inline);
+                (content.piece, content.header) = (piece, header);
+            },
+        );
         self.slots = slot.wrapping_add(1);
         // Pairs with the acquire in `Consumer::has_frames`.
         self.memory.stamp(slot).store(self.slots, Release);
-        answer::<M>(&self.memory.control().wants_frames, wake);
         copy::prefetch_to_write(self.memory.stamp(slot.wrapping_add(AHEAD)));
+        answer::<M>(&self.memory.control().wants_frames, wake);
     }
 
     /// Whether there is `enough` room. The reader's cache line is fetched only if there seems not to be.

@@ -56,7 +56,8 @@ impl Worker {
     #[inline]
     pub fn receive(&self, receive: &RecvOp) -> Result<Received, Fault> {
         let selector = LAYOUT.select(&receive.pattern);
-        self.start_receive(receive.buffer, receive.token, receive.peer, |data, count, params| {
+        let &RecvOp { ref buffer, token, peer, patience, .. } = receive;
+        self.start_receive(buffer.by_fields(), token, peer, patience, |data, count, params| {
             let (bits, mask) = (selector.bits.0, selector.compare);
             // SAFETY: `start_receive` passes a buffer and a slot that are ours until it ends.
             unsafe { self.ucp.ucp_tag_recv_nbx(self.handle, data, count, bits, mask, params) }
@@ -80,7 +81,7 @@ impl Worker {
     ) -> Result<Received, Fault> {
         let message = self.claimed.borrow_mut().try_remove(key as usize);
         let message = message.ok_or(Fault::Transport("no such message has been claimed"))?;
-        self.start_receive(buffer, token, None, |data, count, params| {
+        self.start_receive(buffer, token, None, 0, |data, count, params| {
             // SAFETY: as in `receive`, and the message was claimed and is received once.
             unsafe { self.ucp.ucp_tag_msg_recv_nbx(self.handle, data, count, message, params) }
         })
@@ -135,7 +136,8 @@ impl Worker {
     /// Cancels one receive, whose callback shows the pool how UCX lays out a request.
     pub(super) fn study_requests(&self) {
         let pattern = Pattern { cid: LocalCid(0), source: None, tag: TagFilter::AnyUser };
-        let receive = RecvOp { pattern, peer: None, buffer: RecvBuffer::EMPTY, token: Token(0) };
+        let receive =
+            RecvOp { pattern, peer: None, buffer: RecvBuffer::EMPTY, patience: 0, token: Token(0) };
         if let Ok(Received::Posted(handle)) = self.receive(&receive) {
             self.withdraw(handle, receive.token, Fault::Cancelled);
             self.requests.locate_status(handle);
@@ -149,6 +151,7 @@ impl Worker {
         mut buffer: RecvBuffer,
         token: Token,
         peer: Option<PeerId>,
+        patience: u32,
         start: impl FnOnce(*mut c_void, usize, &sys::ucp_request_param_t) -> sys::ucs_status_ptr_t,
     ) -> Result<Received, Fault> {
         self.receives.set(self.receives.get() + 1);
@@ -167,12 +170,15 @@ impl Worker {
             None => (self.scatter(slot, Scattered::Target(buffer), &mut params), 1),
         };
         let answer = start(data, count, &params);
+        if slot.stage.get() == Stage::Starting {
+            if let Err(failure) = Failure::check_started(answer) {
+                self.requests.release(slot);
+                return Err(fault(failure, peer));
+            }
+            (0..patience).any(|_| self.progress());
+        }
         if slot.stage.get() == Stage::Idle {
             return slot.outcome.get().map(Received::Done);
-        }
-        if let Err(failure) = Failure::check_started(answer) {
-            self.requests.release(slot);
-            return Err(fault(failure, peer));
         }
         slot.stage.set(Stage::Receiving);
         Ok(Received::Posted(slot.handle()))

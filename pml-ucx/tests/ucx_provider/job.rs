@@ -58,7 +58,7 @@ impl Process {
     pub fn receive(&mut self, from: Option<PeerId>, tag: i32, buffer: RecvBuffer) -> Token {
         let token = self.token();
         let pattern = pattern(from, tag);
-        match self.provider.receive(&RecvOp { pattern, peer: from, buffer, token }) {
+        match self.provider.receive(&RecvOp { pattern, peer: from, buffer, patience: 0, token }) {
             Ok(Received::Posted(handle)) => drop(self.handles.insert(token.0, handle)),
             Ok(Received::Done(status)) => drop(self.results.insert(token.0, Ok(status))),
             Err(fault) => drop(self.results.insert(token.0, Err(fault))),

@@ -6,6 +6,7 @@ use tagweave_common::{CidTable, Error, LocalCid, Loss, PeerId, Rank, RemoteCid, 
 
 use super::Core;
 use super::exchange::{Purpose, Run};
+use super::operations::refusal;
 use super::retire::Farewells;
 use crate::Members;
 
@@ -86,8 +87,8 @@ impl Comms {
     }
 
     #[inline]
-    pub(super) fn expect(&self, cid: LocalCid) -> Result<&Comm> {
-        self.get(cid).ok_or_else(|| unknown(cid))
+    pub(super) fn expect(&self, cid: LocalCid) -> Result<&Comm, Box<Error>> {
+        self.get(cid).ok_or_else(|| refusal(move || unknown(cid)))
     }
 
     pub(super) fn with_id(&mut self, id: u64) -> Option<(LocalCid, &mut Comm)> {
@@ -110,8 +111,10 @@ impl Comm {
     }
 
     #[inline]
-    pub(super) fn peer(&self, rank: Rank) -> Result<PeerId> {
-        self.peers.get(rank).ok_or_else(|| Error::RankOutOfRange { rank, size: self.peers.len() })
+    pub(super) fn peer(&self, rank: Rank) -> Result<PeerId, Box<Error>> {
+        self.peers
+            .get(rank)
+            .ok_or_else(|| refusal(move || Error::RankOutOfRange { rank, size: self.peers.len() }))
     }
 }
 

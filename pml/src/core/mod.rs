@@ -31,7 +31,7 @@ use self::letters::Letters;
 use self::loss::Losses;
 pub(crate) use self::loss::Stranded;
 use self::operations::Finished;
-pub use self::operations::{OpId, Started};
+pub use self::operations::{Attempt, OpId, Started};
 use self::peers::Peers;
 pub use self::receive::{Claimed, Incoming};
 use self::retire::CidPool;
@@ -45,9 +45,10 @@ use crate::{Inbox, News, Opened, Runtime};
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 
 /// What a poll counts towards the next thorough one, which costs system calls: it is due after
-/// 512 empty polls, 8 yields, or 4096 polls of a rank that is busy with messages.
+/// 512 empty polls, 128 patient receives, 8 yields, or 4096 polls of a rank that is busy.
 const THOROUGH_AT: u32 = 4096;
 const EMPTY_POLL: u32 = 8;
+const PATIENT_RECEIVE: u32 = 32;
 const YIELD: u32 = 512;
 
 /// Everything that the layer's lock protects.
@@ -84,14 +85,16 @@ pub struct Core {
 /// What has passed through the provider, tagweave's own protocol aside.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+// Neighbours that change together would be added as one vector, which takes thrice the work.
+#[repr(C)]
 pub struct Counters {
     /// Sends started.
     pub messages_sent: u64,
-    /// Their bytes.
-    pub bytes_sent: u64,
     /// Receives completed.
     pub messages_received: u64,
-    /// Their bytes.
+    /// The bytes of those sends.
+    pub bytes_sent: u64,
+    /// The bytes of those receives.
     pub bytes_received: u64,
     /// The most bytes that unmatched messages held at once, if the provider can tell.
     pub unexpected_high_water: Option<usize>,
@@ -167,7 +170,7 @@ impl Core {
         self.polls += 1 + empty * EMPTY_POLL;
         if self.polls >= THOROUGH_AT {
             moved |= self.progress_thoroughly();
-        } else if self.peers.has_backlog() || self.exchanges.is_active() || self.inbox.has_news() {
+        } else if self.has_chores() {
             moved |= self.do_chores();
         }
         if moved && self.sleepers > 0 {
@@ -218,6 +221,21 @@ impl Core {
             self.check_awaited_peers();
         }
         moved
+    }
+
+    /// Grants the patience that a receive asks for, unless this layer has work of its own to do.
+    #[inline(always)]
+    fn grant_patience(&mut self, asked: u32) -> u32 {
+        if asked == 0 || self.polls >= THOROUGH_AT || self.sleepers > 0 || self.has_chores() {
+            return 0;
+        }
+        self.polls += PATIENT_RECEIVE;
+        asked
+    }
+
+    #[inline(always)]
+    fn has_chores(&self) -> bool {
+        self.peers.has_backlog() || self.exchanges.is_active() || self.inbox.has_news()
     }
 
     #[inline(never)]

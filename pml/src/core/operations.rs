@@ -19,6 +19,16 @@ pub enum Started {
     Pending(OpId),
 }
 
+/// The answer to a send or a receive. The error is boxed so that the whole stays in registers.
+pub type Attempt = Result<Started, Box<Error>>;
+
+/// Makes an error out of the way of the path that succeeds.
+#[cold]
+#[inline(never)]
+pub(super) fn refusal(error: impl FnOnce() -> Error) -> Box<Error> {
+    Box::new(error())
+}
+
 pub(super) struct Operation {
     pub(super) kind: Kind,
     pub(super) cid: LocalCid,
@@ -103,13 +113,13 @@ impl Core {
 
     /// The outcome of an operation that has ended, after which `id` names nothing.
     #[inline(always)]
-    pub fn take(&mut self, id: OpId) -> Option<Result<Status>> {
+    pub fn take(&mut self, id: OpId) -> Option<Result<Status, Box<Error>>> {
         self.is_done(id).then(|| self.collect(id))
     }
 
     /// As [`take`](Self::take), for an operation that is known to have ended.
     #[inline(always)]
-    pub fn collect(&mut self, id: OpId) -> Result<Status> {
+    pub fn collect(&mut self, id: OpId) -> Result<Status, Box<Error>> {
         let operation = &self.operations[id];
         let status = match (&operation.outcome, &operation.kind) {
             (&Some(Ok(Status { source, tag, len })), &Kind::Receive { capacity, .. })
@@ -118,7 +128,7 @@ impl Core {
                 self.accept(Status { source, tag: operation.tag.unwrap_or(tag), len })
             }
             (Some(Ok(_)), Kind::Send) if operation.doom.is_none() => Status::default(),
-            _ => return Err(self.collect_failure(id)),
+            _ => return Err(refusal(move || self.collect_failure(id))),
         };
         self.operations.remove(id);
         Ok(status)
@@ -164,7 +174,7 @@ impl Core {
 
     /// The cookie and the outcome of the oldest ended operation that has a cookie.
     #[inline(always)]
-    pub fn next_finished(&mut self) -> Option<(usize, Result<Status>)> {
+    pub fn next_finished(&mut self) -> Option<(usize, Result<Status, Box<Error>>)> {
         let (cookie, id) = self.finished.pop_front()?;
         Some((cookie, self.collect(id)))
     }

@@ -1,12 +1,12 @@
 //! Receives and probes.
 
 use tagweave_common::{
-    Fault, Found, Handle, LocalCid, Pattern, PeerId, Rank, Received, RecvBuffer, RecvOp, Result,
-    Status, Tag, TagFilter,
+    Error, Fault, Found, Handle, LocalCid, Pattern, PeerId, Rank, Received, RecvBuffer, RecvOp,
+    Result, Status, Tag, TagFilter,
 };
 
-use super::operations::{Kind, Operation, Owner};
-use super::{Core, OpId, Started};
+use super::operations::{Kind, Operation, Owner, refusal};
+use super::{Attempt, Core, OpId, Started};
 
 /// The messages that a front end asks for.
 #[derive(Clone, Copy, Debug)]
@@ -29,24 +29,25 @@ pub struct Claimed {
 }
 
 impl Core {
-    /// Starts a receive.
+    /// Starts a receive. With [patience](crate::Pml::patience), a message that comes within a
+    /// moment completes it before it has been recorded anywhere.
     #[inline(always)]
-    pub fn receive(&mut self, incoming: Incoming, buffer: RecvBuffer) -> Result<Started> {
+    pub fn receive(&mut self, incoming: Incoming, buffer: RecvBuffer, patience: u32) -> Attempt {
         let (pattern, peer) = self.pattern(incoming)?;
-        let receive = RecvOp { pattern, peer, buffer, token: self.operations.next_id().token() };
-        let answer = self.provider.receive(&receive);
-        let started = self.begin_receive(answer, incoming, peer, buffer.capacity());
-        if let Ok(Started::Pending(id)) = started
+        let (patience, token) = (self.grant_patience(patience), self.operations.next_id().token());
+        let answer = self.provider.receive(&RecvOp { pattern, peer, buffer, patience, token });
+        let started = self.begin_receive(&answer, incoming, peer, buffer.capacity())?;
+        if let Started::Pending(id) = started
             && self.losses.any()
         {
             self.condemn_if_hopeless(id);
         }
-        started
+        Ok(started)
     }
 
     /// The message that a receive would get now, if there is one.
     pub fn probe(&mut self, incoming: Incoming) -> Result<Option<Status>> {
-        let (pattern, peer) = self.pattern(incoming)?;
+        let (pattern, peer) = self.pattern(incoming).map_err(|error| *error)?;
         let found = self.provider.probe(&pattern, peer);
         let status = self.judge_probe(found, incoming, peer)?;
         Ok(status.map(|status| Status { tag: incoming.tag.unwrap_or(status.tag), ..status }))
@@ -54,7 +55,7 @@ impl Core {
 
     /// As [`probe`](Self::probe), but no other receive can get the message.
     pub fn claim(&mut self, incoming: Incoming) -> Result<Option<Claimed>> {
-        let (pattern, peer) = self.pattern(incoming)?;
+        let (pattern, peer) = self.pattern(incoming).map_err(|error| *error)?;
         let found = self.provider.claim(&pattern, peer);
         Ok(self.judge_probe(found, incoming, peer)?.map(|Found { status, handle }| Claimed {
             status: Status { tag: incoming.tag.unwrap_or(status.tag), ..status },
@@ -64,13 +65,13 @@ impl Core {
     }
 
     /// Starts to receive a claimed message.
-    pub fn receive_claimed(&mut self, message: Claimed, buffer: RecvBuffer) -> Result<Started> {
+    pub fn receive_claimed(&mut self, message: Claimed, buffer: RecvBuffer) -> Attempt {
         let Claimed { status, cid, handle } = message;
         let peer = self.comms.get(cid).and_then(|comm| comm.peers.get(status.source));
         let answer =
             self.provider.receive_claimed(handle, buffer, self.operations.next_id().token());
         let incoming = Incoming { cid, from: Some(status.source), tag: Some(status.tag) };
-        let started = self.begin_receive(answer, incoming, peer, buffer.capacity())?;
+        let started = self.begin_receive(&answer, incoming, peer, buffer.capacity())?;
         if let Started::Pending(id) = started {
             self.operations[id].kind = Kind::Receive { capacity: buffer.capacity(), handle: None };
         }
@@ -126,7 +127,7 @@ impl Core {
     fn pattern(
         &mut self,
         Incoming { cid, from, tag }: Incoming,
-    ) -> Result<(Pattern, Option<PeerId>)> {
+    ) -> Result<(Pattern, Option<PeerId>), Box<Error>> {
         let comm = self.comms.expect(cid)?;
         let peer = from.map(|rank| comm.peer(rank)).transpose()?;
         let filter = match tag {
@@ -134,7 +135,7 @@ impl Core {
             None => TagFilter::AnyUser,
         };
         if comm.refuses(tag) {
-            return Err(self.closed_error(cid));
+            return Err(refusal(move || self.closed_error(cid)));
         }
         Ok((Pattern { cid, source: from, tag: filter }, peer))
     }
@@ -142,13 +143,13 @@ impl Core {
     #[inline(always)]
     fn begin_receive(
         &mut self,
-        answer: Result<Received, Fault>,
+        answer: &Result<Received, Fault>,
         incoming: Incoming,
         peer: Option<PeerId>,
         capacity: usize,
-    ) -> Result<Started> {
+    ) -> Attempt {
         let Incoming { cid, tag, .. } = incoming;
-        match answer {
+        match *answer {
             Ok(Received::Done(Status { source, tag: sent, len })) if len <= capacity => {
                 Ok(Started::Done(self.accept(Status { source, tag: tag.unwrap_or(sent), len })))
             }
@@ -164,7 +165,10 @@ impl Core {
                 let kind = Kind::Receive { capacity, handle: Some(handle) };
                 Ok(Started::Pending(self.operations.insert(Operation::new(kind, cid, peer, tag))))
             }
-            Err(fault) => Err(self.explain(cid, incoming.is_collective(), fault)),
+            Err(ref fault) => {
+                let collective = incoming.is_collective();
+                Err(refusal(move || self.explain(cid, collective, *fault)))
+            }
         }
     }
 

@@ -5,8 +5,8 @@ use tagweave_common::{
     Status, Tag,
 };
 
-use super::operations::{Doom, Kind, Operation};
-use super::{Core, OpId, Started};
+use super::operations::{Doom, Kind, Operation, refusal};
+use super::{Attempt, Core, OpId, Started};
 
 /// A send as a front end asks for it.
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +36,7 @@ pub(super) struct Queued {
 impl Core {
     /// Starts a send.
     #[inline(always)]
-    pub fn send(&mut self, outgoing: Outgoing) -> Result<Started> {
+    pub fn send(&mut self, outgoing: Outgoing) -> Attempt {
         let Outgoing { cid, to, tag, buffer, mode, awaited } = outgoing;
         let comm = self.comms.expect(cid)?;
         let peer = comm.peer(to)?;
@@ -47,7 +47,7 @@ impl Core {
             tag: self.wire_tag(tag)?,
         };
         if comm.refuses(Some(tag)) {
-            return Err(self.closed_error(cid));
+            return Err(refusal(move || self.closed_error(cid)));
         }
         let send = SendOp {
             peer,
@@ -62,22 +62,36 @@ impl Core {
         let answer = if remote.is_some() { self.offer(&send) } else { Ok(Sent::TryAgain) };
         match answer {
             Ok(Sent::Done) => Ok(Started::Done(Status::default())),
-            Ok(Sent::Posted) => Ok(Started::Pending(self.operations.insert(Operation::new(
-                Kind::Send,
-                cid,
-                Some(peer),
-                Some(tag),
-            )))),
-            Ok(Sent::TryAgain) => Ok(Started::Pending(self.postpone(send, cid, to, tag))),
-            Err(fault) => Err(self.explain(cid, tag.0 < 0, fault)),
+            _ => self.record_send(&send, &answer, cid, to, tag).map(Started::Pending),
         }
+    }
+
+    /// Records a send that is not over yet.
+    #[inline(never)]
+    fn record_send(
+        &mut self,
+        send: &SendOp,
+        answer: &Result<Sent, Fault>,
+        cid: LocalCid,
+        to: Rank,
+        tag: Tag,
+    ) -> Result<OpId, Box<Error>> {
+        let sent = answer.map_err(|fault| self.explain(cid, tag.0 < 0, fault))?;
+        let id =
+            self.operations.insert(Operation::new(Kind::Send, cid, Some(send.peer), Some(tag)));
+        if sent == Sent::TryAgain {
+            self.postpone(*send, cid, to);
+        }
+        Ok(id)
     }
 
     /// A tag as the provider gets it.
     #[inline(always)]
-    pub(super) fn wire_tag(&self, tag: Tag) -> Result<Tag> {
-        let max = self.max_tag;
-        if tag > max { Err(Error::TagOutOfRange { tag, max }) } else { Ok(self.layout.fold(tag)) }
+    pub(super) fn wire_tag(&self, tag: Tag) -> Result<Tag, Box<Error>> {
+        if tag > self.max_tag {
+            return Err(refusal(move || Error::TagOutOfRange { tag, max: self.max_tag }));
+        }
+        Ok(self.layout.fold(tag))
     }
 
     /// Hands a send to the provider, unless it would overtake one in the peer's queue.
@@ -87,16 +101,13 @@ impl Core {
     }
 
     #[cold]
-    fn postpone(&mut self, send: SendOp, cid: LocalCid, to: Rank, tag: Tag) -> OpId {
-        let id =
-            self.operations.insert(Operation::new(Kind::Send, cid, Some(send.peer), Some(tag)));
+    fn postpone(&mut self, send: SendOp, cid: LocalCid, to: Rank) {
         let comm = self.comms.get(cid).filter(|comm| comm.table.get(to).is_none());
         let unresolved = comm.and_then(|comm| comm.id).map(|comm| (comm, to));
         if unresolved.is_some() && !self.losses.is_lost(send.peer) {
             self.look_up_cid(cid, to, send.peer);
         }
         self.enqueue(Queued { send, unresolved }, None);
-        id
     }
 
     /// Queues a send whose operation has been recorded, and sends it at once if it can.
