@@ -268,7 +268,7 @@ impl Events {
     }
 
     /// Reports the end of an operation.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, token: Token, result: Result<Status, Fault>) {
         self.completions.push(Completion { token, result });
     }

@@ -132,6 +132,8 @@ _Noreturn void bridge_abort(void);
 bool bridge_progress_others(bool may_yield);
 
 void bridge_succeed(struct request *request, int source, int tag, size_t len);
+/* The same, unless that could call back into the layer. */
+bool bridge_try_succeed(struct request *request, int source, int tag, size_t len);
 void bridge_fail(struct request *request, const struct outcome *outcome);
 void *bridge_buffer_take(size_t len);
 void bridge_buffer_return(void *buffer);

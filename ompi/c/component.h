@@ -38,6 +38,8 @@
 #pragma weak opal_value_t_class
 #pragma weak orte_process_info
 
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+
 /* Fault tolerance and debuggers read every PML request as an mca_pml_base_request_t. */
 typedef struct request {
     mca_pml_base_request_t base;

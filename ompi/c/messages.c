@@ -98,7 +98,7 @@ static inline bool is_plain(struct call call) {
 }
 
 /* `cursor` and `convertor` are touched only if the call is not plain. */
-static inline void describe(struct transfer *transfer, struct call call, struct cursor *cursor,
+static ALWAYS_INLINE void describe(struct transfer *transfer, struct call call, struct cursor *cursor,
                             opal_convertor_t *convertor) {
     opal_datatype_t *type = &call.type->super;
     *transfer = (struct transfer){
@@ -137,7 +137,7 @@ void set_status(ompi_status_public_t *status, const struct outcome *outcome) {
     status->_cancelled = outcome->verdict == VERDICT_CANCELLED;
 }
 
-static inline int block(struct call call, void *claimed, ompi_status_public_t *status) {
+static ALWAYS_INLINE int block(struct call call, void *claimed, ompi_status_public_t *status) {
     struct transfer transfer;
     struct cursor cursor;
     opal_convertor_t convertor;
@@ -154,7 +154,7 @@ static inline int block(struct call call, void *claimed, ompi_status_public_t *s
     return error_class(outcome.verdict, transfer.address.comm);
 }
 
-static inline request_t *prepare(struct call call, bool persistent, ompi_request_t **handle) {
+static ALWAYS_INLINE request_t *prepare(struct call call, bool persistent, ompi_request_t **handle) {
     request_t *request = request_new(call.comm, persistent);
     if (OPAL_UNLIKELY(!request)) return NULL;
     mca_pml_base_request_t *base = &request->base;
@@ -171,7 +171,7 @@ static inline request_t *prepare(struct call call, bool persistent, ompi_request
     return request;
 }
 
-static inline int start(struct call call, void *claimed, ompi_request_t **handle) {
+static ALWAYS_INLINE int start(struct call call, void *claimed, ompi_request_t **handle) {
     request_t *request = prepare(call, false, handle);
     if (OPAL_UNLIKELY(!request)) return OMPI_ERR_OUT_OF_RESOURCE;
     request_start(request, claimed);

@@ -6,7 +6,7 @@ enum { REQUESTS_PER_BATCH = 64 };
 bool some_request_has_failed;
 static opal_free_list_t spare_requests;
 
-static inline void release(request_t *request) {
+static ALWAYS_INLINE void release(request_t *request) {
     if (OPAL_THREAD_ADD_FETCH32(&request->holds, -1) > 0) return;
     ompi_request_t *header = &request->base.req_ompi;
     ompi_communicator_t *comm = header->req_mpi_object.comm;
@@ -26,16 +26,26 @@ static bool may_be_withdrawn(const request_t *request) {
            request->base.req_ompi.req_complete_cb == NULL;
 }
 
-static inline void complete(request_t *request, const struct outcome *outcome, int error) {
+static ALWAYS_INLINE void complete(request_t *request, const struct outcome *outcome, int error) {
     ompi_request_t *header = &request->base.req_ompi;
     set_status(&header->req_status, outcome);
     header->req_status.MPI_ERROR = error;
     ompi_request_complete(header, true);
-    release(request);
 }
 
 void bridge_succeed(request_t *request, int source, int tag, size_t len) {
     complete(request, &(struct outcome){.source = source, .tag = tag, .len = len}, MPI_SUCCESS);
+    release(request);
+}
+
+/* The last release may destroy a communicator, and with threads any release may be the last. */
+bool bridge_try_succeed(request_t *request, int source, int tag, size_t len) {
+    if (opal_using_threads() || request->base.req_ompi.req_complete_cb || request->holds < 2) {
+        return false;
+    }
+    complete(request, &(struct outcome){.source = source, .tag = tag, .len = len}, MPI_SUCCESS);
+    request->holds--;
+    return true;
 }
 
 void bridge_fail(request_t *request, const struct outcome *outcome) {
@@ -45,9 +55,10 @@ void bridge_fail(request_t *request, const struct outcome *outcome) {
     request->has_lost = outcome->verdict == VERDICT_LOST;
     if (request->has_lost && !may_be_withdrawn(request)) tagweave_abort_for(request->lost);
     complete(request, outcome, error);
+    release(request);
 }
 
-int request_free(ompi_request_t **handle) {
+ALWAYS_INLINE int request_free(ompi_request_t **handle) {
     request_t *request = (request_t *)*handle;
     if (OPAL_UNLIKELY(request->has_lost)) tagweave_abort_for(request->lost);
     *handle = MPI_REQUEST_NULL;
@@ -98,7 +109,7 @@ void requests_close(void) {
     OBJ_DESTRUCT(&spare_requests);
 }
 
-request_t *request_new(ompi_communicator_t *comm, bool persistent) {
+ALWAYS_INLINE request_t *request_new(ompi_communicator_t *comm, bool persistent) {
     request_t *request = (request_t *)opal_free_list_get(&spare_requests);
     if (OPAL_UNLIKELY(!request)) return NULL;
     ompi_request_t *header = &request->base.req_ompi;
@@ -135,7 +146,7 @@ void request_adopt(request_t *request, const struct outcome *outcome) {
     }
 }
 
-void request_start(request_t *request, void *claimed) {
+ALWAYS_INLINE void request_start(request_t *request, void *claimed) {
     struct outcome outcome;
     const struct transfer *transfer = &request->transfer;
     if (transfer->mode == MODE_RECEIVE) {

@@ -126,6 +126,7 @@ unsafe extern "C" {
     pub(crate) safe fn bridge_progress_others(may_yield: bool) -> bool;
 
     pub(crate) fn bridge_succeed(request: Opaque, source: i32, tag: i32, len: usize);
+    pub(crate) fn bridge_try_succeed(request: Opaque, source: i32, tag: i32, len: usize) -> bool;
     pub(crate) fn bridge_fail(request: Opaque, outcome: &Outcome);
     pub(crate) safe fn bridge_buffer_take(len: usize) -> *mut u8;
     pub(crate) fn bridge_buffer_return(buffer: *mut u8);

@@ -41,8 +41,8 @@ impl Layer {
 
     /// The caller must not hold the lock.
     #[cold]
-    pub(crate) fn judge_error(&self, why: Error) -> Outcome {
-        match why {
+    pub(crate) fn judge_error(&self, why: Box<Error>) -> Outcome {
+        match *why {
             Error::Truncated { sender, tag, capacity: len, .. } => Outcome {
                 source: sender.0 as i32,
                 tag: tag.0,

@@ -34,7 +34,7 @@ extern "C" fn tagweave_probe(
         Some(None) => *outcome = Outcome::some_member_lost(),
         Some(Some(Ok(Status { source, tag, len }))) => outcome.succeed(source, tag, len),
         Some(Some(Err(why))) => {
-            *outcome = layer.judge_error(why);
+            *outcome = layer.judge_error(why.into());
             layer.insist(outcome);
         }
     }

@@ -11,10 +11,10 @@ use tagweave_pml::{Core, Guard, Waiter};
 
 use crate::bridge::{Opaque, bridge_progress_others};
 use crate::layer::{Layer, layer, open_layer};
-use crate::transfer::Waiting;
+use crate::transfer::{Waiting, courier};
 
 /// Our own polls for each turn of the other components.
-const POLLS_PER_TURN: u32 = 64;
+const POLLS_PER_TURN: u32 = 256;
 /// The longest sleep. Other components have no descriptor to end it with.
 const NAP: Duration = Duration::from_millis(1);
 
@@ -35,7 +35,8 @@ pub(crate) struct Turns {
 /// The callback of `opal_progress`.
 #[unsafe(no_mangle)]
 extern "C" fn tagweave_progress() -> c_int {
-    let moved = open_layer().is_some_and(|layer| layer.poll(Core::progress, |_| ()).0);
+    let moved =
+        open_layer().is_some_and(|layer| layer.poll(|core| core.progress_with(courier), |_| ()).0);
     if moved {
         MOVED_MEANWHILE.set(true);
     }
@@ -48,7 +49,7 @@ extern "C" fn tagweave_progress() -> c_int {
 extern "C" fn tagweave_wait(is_over: extern "C" fn(Opaque) -> bool, wait: Opaque) {
     let (layer, mut waiter) = (layer(), Waiter::default());
     loop {
-        let (moved, ()) = layer.poll(Core::spin, |_| ());
+        let (moved, ()) = layer.spin(&mut waiter, |_| ());
         if moved && is_over(wait) {
             return;
         }
@@ -64,7 +65,7 @@ impl Layer {
     pub(crate) fn wait<T>(&self, mut ready: impl FnMut(&mut Core) -> Option<T>) -> T {
         let mut waiter = Waiter::default();
         loop {
-            match self.poll(Core::spin, &mut ready) {
+            match self.spin(&mut waiter, &mut ready) {
                 (_, Some(answer)) => return answer,
                 (moved, None) => self.pause(&mut waiter, moved, || false),
             };
@@ -82,6 +83,19 @@ impl Layer {
         self.turns.polls.store(0, Relaxed);
         self.turns.restless.store(bridge_progress_others(may_yield), Relaxed);
         MOVED_MEANWHILE.replace(false)
+    }
+
+    /// As [`poll`](Self::poll), but a few times if nothing moves.
+    #[inline(always)]
+    fn spin<T>(&self, waiter: &mut Waiter, look: impl FnOnce(&mut Core) -> T) -> (bool, T) {
+        let polls =
+            if self.turns.restless.load(Relaxed) { 1 } else { waiter.next_burst(&self.pml) };
+        self.turns.polls.store(self.turns.polls.load(Relaxed) + polls, Relaxed);
+        self.poll(
+            #[inline(always)]
+            |core| core.spin_up_to(polls, courier),
+            look,
+        )
     }
 
     /// Moves messages once, lets `look` see the result, and completes the requests that have
@@ -121,10 +135,8 @@ impl Layer {
     /// Lets time pass between two polls, unless `is_over` says so after the others' turn.
     #[inline(always)]
     fn pause(&self, waiter: &mut Waiter, moved: bool, is_over: impl FnOnce() -> bool) -> bool {
-        let polls = self.turns.polls.load(Relaxed) + 1;
         let restless = self.turns.restless.load(Relaxed);
-        if polls < POLLS_PER_TURN && !restless && !waiter.has_slept() {
-            self.turns.polls.store(polls, Relaxed);
+        if self.turns.polls.load(Relaxed) < POLLS_PER_TURN && !restless && !waiter.has_slept() {
             waiter.pause(&self.pml, moved, None);
             return false;
         }

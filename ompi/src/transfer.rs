@@ -9,8 +9,8 @@ use tagweave_common::{Error, Rank, SendBuffer, SendMode, Status, Tag};
 use tagweave_pml::{Attempt, Claimed, Core, OpId, Outgoing, Started};
 
 use crate::bridge::{
-    Mode, Opaque, Outcome, Transfer, Verdict, bridge_buffer_return, bridge_buffer_take,
-    bridge_fail, bridge_succeed,
+    ANY, Address, Mode, Opaque, Outcome, Transfer, Verdict, bridge_buffer_return,
+    bridge_buffer_take, bridge_fail, bridge_succeed, bridge_try_succeed,
 };
 use crate::layer::{Layer, layer};
 
@@ -22,17 +22,24 @@ pub(crate) enum Waiting {
     Copy(*mut u8),
 }
 
+/// Completes a request under the lock, if that calls nothing back.
+#[inline(always)]
+pub(crate) fn courier(cookie: usize, Status { source, tag, len }: Status) -> bool {
+    match Waiting::from_cookie(cookie) {
+        // SAFETY: a request lasts until it has been completed.
+        Waiting::Request(request) => unsafe {
+            bridge_try_succeed(request, source.0 as i32, tag.0, len)
+        },
+        Waiting::Copy(_) => false,
+    }
+}
+
 /// Returns whether it succeeded. Only if not is there an outcome.
 #[unsafe(no_mangle)]
 extern "C" fn tagweave_send(transfer: &Transfer, outcome: &mut Outcome) -> bool {
     let (layer, mut operation) = (layer(), 0);
-    layer.begin_send(transfer, true, &mut operation, outcome) || {
-        if outcome.verdict == Verdict::Pending {
-            layer.await_outcome(OpId(operation), |_| (), outcome);
-        }
-        layer.insist(outcome);
-        outcome.verdict == Verdict::Done
-    }
+    layer.begin_send(transfer, true, &mut operation, outcome)
+        || layer.finish_send(OpId(operation), outcome)
 }
 
 #[unsafe(no_mangle)]
@@ -42,26 +49,11 @@ extern "C" fn tagweave_receive(
     outcome: &mut Outcome,
 ) {
     let layer = layer();
-    let mut core = layer.pml.lock();
-    match layer.begin_receive(&mut core, transfer, claimed, layer.patience()) {
-        Ok(Started::Done(Status { source, tag, len })) => return outcome.succeed(source, tag, len),
-        Ok(Started::Pending(id)) => {
-            drop(core);
-            let withdraw = |core: &mut Core| {
-                if layer.forbids_waiting(&transfer.address) {
-                    core.cancel(id);
-                }
-            };
-            layer.await_outcome(id, withdraw, outcome);
-        }
-        Err(why) => {
-            drop(core);
-            *outcome = layer.judge_error(*why);
-        }
-    }
-    layer.insist(outcome);
-    if outcome.verdict == Verdict::Cancelled {
-        *outcome = Outcome::some_member_lost();
+    let started = layer.begin_receive(&mut layer.pml.lock(), transfer, claimed, layer.patience());
+    match started {
+        Ok(Started::Done(Status { source, tag, len })) => outcome.succeed(source, tag, len),
+        Ok(Started::Pending(id)) => layer.finish_receive(Ok(id), &transfer.address, outcome),
+        Err(why) => layer.finish_receive(Err(why), &transfer.address, outcome),
     }
 }
 
@@ -124,8 +116,33 @@ extern "C" fn tagweave_finish_sends() {
 }
 
 impl Layer {
+    /// Whether a transfer is of the usual kind: contiguous, with no wildcard, and in the one lane.
+    /// Such a one gets a copy of the code that the compiler has rid of all other cases.
+    #[inline(always)]
+    fn is_usual(&self, transfer: &Transfer) -> bool {
+        let Address { rank, tag, .. } = transfer.address;
+        transfer.cursor.is_null() && rank != ANY && tag != ANY && !self.fault_tolerant
+    }
+
     #[inline(always)]
     fn begin_send(
+        &self,
+        transfer: &Transfer,
+        awaited: bool,
+        operation: &mut u32,
+        outcome: &mut Outcome,
+    ) -> bool {
+        let started = if self.is_usual(transfer) && transfer.mode == Mode::Standard {
+            let outgoing = self.outgoing(transfer, awaited);
+            self.pml.lock().send(outgoing)
+        } else {
+            return self.begin_unusual_send(transfer, awaited, operation, outcome);
+        };
+        self.judge_start(started, operation, outcome)
+    }
+
+    #[inline(never)]
+    fn begin_unusual_send(
         &self,
         transfer: &Transfer,
         awaited: bool,
@@ -136,16 +153,51 @@ impl Layer {
             *outcome = self.send_buffered(transfer);
             return outcome.verdict == Verdict::Done;
         }
-        let mut core = self.pml.lock();
-        match core.send(self.outgoing(transfer, awaited)) {
+        let started = self.pml.lock().send(self.outgoing(transfer, awaited));
+        self.judge_start(started, operation, outcome)
+    }
+
+    #[inline(always)]
+    fn judge_start(&self, started: Attempt, operation: &mut u32, outcome: &mut Outcome) -> bool {
+        match started {
             Ok(Started::Done(_)) => return true,
             Ok(Started::Pending(id)) => (*operation, outcome.verdict) = (id.0, Verdict::Pending),
-            Err(why) => {
-                drop(core);
-                *outcome = self.judge_error(*why);
-            }
+            Err(why) => *outcome = self.judge_error(why),
         }
         false
+    }
+
+    #[inline(never)]
+    fn finish_send(&self, id: OpId, outcome: &mut Outcome) -> bool {
+        if outcome.verdict == Verdict::Pending {
+            self.await_outcome(id, |_| (), outcome);
+        }
+        self.insist(outcome);
+        outcome.verdict == Verdict::Done
+    }
+
+    #[inline(never)]
+    fn finish_receive(
+        &self,
+        started: Result<OpId, Box<Error>>,
+        address: &Address,
+        outcome: &mut Outcome,
+    ) {
+        match started {
+            Ok(id) => {
+                let withdraw = |core: &mut Core| {
+                    if self.forbids_waiting(address) {
+                        core.cancel(id);
+                    }
+                };
+                self.await_outcome(id, withdraw, outcome);
+            }
+            Err(why) => *outcome = self.judge_error(why),
+        }
+        self.insist(outcome);
+        if outcome.verdict == Verdict::Cancelled {
+            *outcome = Outcome::some_member_lost();
+        }
     }
 
     /// Waits for an operation. `meanwhile` runs at each poll.
@@ -161,7 +213,7 @@ impl Layer {
             Some(())
         });
         if let Some(why) = error {
-            *outcome = self.judge_error(*why);
+            *outcome = self.judge_error(why);
         }
     }
 
@@ -186,11 +238,29 @@ impl Layer {
         claimed: Option<Box<Claimed>>,
         patience: u32,
     ) -> Attempt {
+        if claimed.is_none() && self.is_usual(transfer) {
+            let (incoming, buffer) = (self.incoming(&transfer.address), transfer.receive_buffer());
+            return core.receive(incoming, buffer, patience);
+        }
+        // Taken apart, or the answer of the usual kind would pass through memory as well.
+        match self.begin_unusual_receive(core, transfer, claimed, patience)? {
+            Started::Done(status) => Ok(Started::Done(status.by_fields())),
+            Started::Pending(id) => Ok(Started::Pending(id)),
+        }
+    }
+
+    #[inline(never)]
+    fn begin_unusual_receive(
+        &self,
+        core: &mut Core,
+        transfer: &Transfer,
+        claimed: Option<Box<Claimed>>,
+        patience: u32,
+    ) -> Attempt {
+        let buffer = transfer.receive_buffer();
         match claimed {
-            Some(message) => core.receive_claimed(*message, transfer.receive_buffer()),
-            None => {
-                core.receive(self.incoming(&transfer.address), transfer.receive_buffer(), patience)
-            }
+            Some(message) => core.receive_claimed(*message, buffer),
+            None => core.receive(self.incoming(&transfer.address), buffer, patience),
         }
     }
 
@@ -227,7 +297,7 @@ impl Layer {
     /// Passes on that an operation has failed. The lock must not be held.
     #[cold]
     pub(crate) fn fail(&self, waiting: Waiting, why: Box<Error>) -> Outcome {
-        let outcome = self.judge_error(*why);
+        let outcome = self.judge_error(why);
         match waiting {
             // SAFETY: a request lasts until it has been completed.
             Waiting::Request(request) => unsafe { bridge_fail(request, &outcome) },

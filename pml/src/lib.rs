@@ -27,8 +27,8 @@ pub use wait::Waiter;
 
 use crate::core::Stranded;
 pub use crate::core::{
-    Attempt, Claimed, CommSpec, Core, Counters, Incoming, OpId, Outgoing, RemoteCids, Run, Started,
-    Word,
+    Attempt, Claimed, CommSpec, Core, Counters, Courier, Incoming, OpId, Outgoing, RemoteCids, Run,
+    Started, Word,
 };
 use crate::lock::BiasedLock;
 use crate::wait::Pace;
@@ -104,7 +104,7 @@ impl Pml {
             return Some(answer);
         }
         loop {
-            let moved = core.spin_up_to(waiter.next_burst(self));
+            let moved = core.spin_up_to(waiter.next_burst(self), |_, _| false);
             let stranded = waiter.has_slept() && deadline.is_none() && !self.core.is_shared();
             if stranded {
                 core.set_stranded(waiter.how_stranded());

@@ -130,7 +130,7 @@ impl Waiter {
 
     /// How many polls to make before the next pause.
     #[inline(always)]
-    pub(crate) fn next_burst(&mut self, pml: &Pml) -> u32 {
+    pub fn next_burst(&mut self, pml: &Pml) -> u32 {
         if self.has_slept() || pml.pace.crowded.load(Relaxed) {
             return 1;
         }

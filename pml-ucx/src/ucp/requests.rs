@@ -35,6 +35,7 @@ pub struct Requests {
 }
 
 /// Our part of a request. Its address is what UCX calls the request.
+#[repr(C)]
 pub struct Slot {
     index: u32,
     pub stage: Cell<Stage>,
@@ -184,14 +185,15 @@ impl Requests {
     }
 
     /// Reports the end of an operation, unless that has been done, and frees its request.
-    #[inline]
+    #[inline(always)]
     fn finish(&self, slot: &Slot, result: Result<Status, Fault>) {
-        match slot.stage.get() {
+        let stage = slot.stage.get();
+        self.release(slot);
+        match stage {
             Stage::Starting => slot.outcome.set(result),
             Stage::Abandoned => {}
             _ => self.finished.borrow_mut().push(Completion { token: slot.token.get(), result }),
         }
-        self.release(slot);
     }
 
     #[cold]
@@ -294,10 +296,26 @@ pub unsafe extern "C" fn on_received(
 ) {
     // SAFETY: as the caller promises.
     let (slot, pool) = unsafe { (&*request.cast::<Slot>(), &*pool.cast::<Requests>()) };
+    if status == sys::UCS_OK {
+        // SAFETY: a message has matched.
+        return pool.finish(slot, Ok(status_of(unsafe { &*info })));
+    }
+    // SAFETY: as the caller promises.
+    unsafe { on_not_received(slot, status, info, pool) }
+}
+
+/// # Safety
+/// As for [`on_received`].
+#[cold]
+unsafe extern "C" fn on_not_received(
+    slot: &Slot,
+    status: sys::ucs_status_t,
+    info: *const sys::ucp_tag_recv_info_t,
+    pool: &Requests,
+) {
     // SAFETY: it is called only once a message has matched.
     let received = || status_of(unsafe { &*info });
     let result = match status {
-        sys::UCS_OK => Ok(received()),
         // A card that matches in hardware may report less than was sent.
         sys::UCS_ERR_MESSAGE_TRUNCATED => {
             Ok(Status { len: received().len.max(slot.capacity.get() + 1), ..received() })

@@ -31,7 +31,7 @@ use self::letters::Letters;
 use self::loss::Losses;
 pub(crate) use self::loss::Stranded;
 use self::operations::Finished;
-pub use self::operations::{Attempt, OpId, Started};
+pub use self::operations::{Attempt, Courier, OpId, Started};
 use self::peers::Peers;
 pub use self::receive::{Claimed, Incoming};
 use self::retire::CidPool;
@@ -144,29 +144,29 @@ impl Core {
     /// Moves messages once, without waiting. Returns whether anything moved.
     #[inline]
     pub fn progress(&mut self) -> bool {
+        self.progress_with(|_, _| false)
+    }
+
+    /// As [`progress`](Self::progress), for a front end that uses cookies.
+    #[inline(always)]
+    pub fn progress_with(&mut self, courier: impl Courier) -> bool {
         // The clock serves a program that polls now and then, and would never reach the count.
-        self.spin()
+        self.spin_up_to(1, courier)
             || (coarse_now() != self.last_thorough && {
                 self.polls = THOROUGH_AT;
-                self.spin()
+                self.spin_up_to(0, |_, _| false)
             })
     }
 
-    /// As [`progress`](Self::progress), for a caller that keeps polling until something happens.
-    #[inline]
-    pub fn spin(&mut self) -> bool {
-        self.spin_up_to(1)
-    }
-
-    /// Polls until something moves, at most `polls` times. The tighter this loop, the sooner a
-    /// message is seen.
+    /// Polls until something moves, at most `polls` times, for a caller that keeps calling until
+    /// something happens. The tighter this loop, the sooner a message is seen.
     #[inline(always)]
-    pub(crate) fn spin_up_to(&mut self, polls: u32) -> bool {
+    pub fn spin_up_to(&mut self, polls: u32, courier: impl Courier) -> bool {
         let (provider, events) = (&mut *self.provider, &mut self.events);
         let empty = (0..polls)
             .take_while(|_| !provider.progress(Effort::Quick, events) && events.is_empty())
             .count() as u32;
-        let mut moved = self.read_events() | (empty < polls);
+        let mut moved = self.read_events(courier) | (empty < polls);
         self.polls += 1 + empty * EMPTY_POLL;
         if self.polls >= THOROUGH_AT {
             moved |= self.progress_thoroughly();
@@ -185,14 +185,14 @@ impl Core {
     }
 
     #[inline(always)]
-    fn read_events(&mut self) -> bool {
+    fn read_events(&mut self, courier: impl Courier) -> bool {
         if self.events.is_empty() {
             return false;
         }
         for position in 0..self.events.completions.len() {
             match self.events.completions[position] {
                 Completion { token, result: Ok(Status { source, tag, len }) } => {
-                    self.complete(OpId(token.0), Ok(Status { source, tag, len }))
+                    self.succeed(OpId(token.0), Status { source, tag, len }, courier)
                 }
                 Completion { token, result: Err(fault) } => {
                     self.complete(OpId(token.0), Err(fault))
@@ -211,7 +211,7 @@ impl Core {
         let now = coarse_now();
         (self.polls, self.last_thorough) = (0, now);
         let moved = self.provider.progress(Effort::Thorough, &mut self.events)
-            | self.read_events()
+            | self.read_events(|_, _| false)
             | self.do_chores()
             | self.read_control();
         if now - self.last_tick >= TICK {

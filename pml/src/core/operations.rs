@@ -22,6 +22,12 @@ pub enum Started {
 /// The answer to a send or a receive. The error is boxed so that the whole stays in registers.
 pub type Attempt = Result<Started, Box<Error>>;
 
+/// Takes the cookie and the status of an operation that has succeeded, or returns false to leave
+/// them for [`Core::next_finished`]. It runs under the lock.
+pub trait Courier: Fn(usize, Status) -> bool + Copy {}
+
+impl<F: Fn(usize, Status) -> bool + Copy> Courier for F {}
+
 /// Makes an error out of the way of the path that succeeds.
 #[cold]
 #[inline(never)]
@@ -120,18 +126,54 @@ impl Core {
     /// As [`take`](Self::take), for an operation that is known to have ended.
     #[inline(always)]
     pub fn collect(&mut self, id: OpId) -> Result<Status, Box<Error>> {
+        if let Some(Ok(Status { source, tag, len })) = self.operations[id].outcome
+            && let Some(status) = self.settle(id, Status { source, tag, len }, |_| true)
+        {
+            return Ok(status);
+        }
+        Err(refusal(move || self.collect_failure(id)))
+    }
+
+    /// Forgets an operation that the provider has ended with `status`, if that is a success and
+    /// its owner `takes` it. Returns the status as the owner sees it.
+    #[inline(always)]
+    fn settle(
+        &mut self,
+        id: OpId,
+        status: Status,
+        takes: impl FnOnce(Status) -> bool,
+    ) -> Option<Status> {
         let operation = &self.operations[id];
-        let status = match (&operation.outcome, &operation.kind) {
-            (&Some(Ok(Status { source, tag, len })), &Kind::Receive { capacity, .. })
-                if len <= capacity =>
-            {
-                self.accept(Status { source, tag: operation.tag.unwrap_or(tag), len })
+        let (status, received) = match operation.kind {
+            Kind::Receive { capacity, .. } if status.len <= capacity => {
+                (Status { tag: operation.tag.unwrap_or(status.tag), ..status }, true)
             }
-            (Some(Ok(_)), Kind::Send) if operation.doom.is_none() => Status::default(),
-            _ => return Err(refusal(move || self.collect_failure(id))),
+            Kind::Send if operation.doom.is_none() => (Status::default(), false),
+            _ => return None,
         };
+        if !takes(status) {
+            return None;
+        }
         self.operations.remove(id);
-        Ok(status)
+        Some(if received { self.accept(status) } else { status })
+    }
+
+    /// As [`complete`](Self::complete), but a success with a cookie is first offered to `courier`.
+    #[inline(always)]
+    pub(super) fn succeed(&mut self, id: OpId, status: Status, courier: impl Courier) {
+        if let Owner::Cookie(cookie) = self.operations[id].owner
+            && self
+                .settle(
+                    id,
+                    status,
+                    #[inline(always)]
+                    |status| courier(cookie, status),
+                )
+                .is_some()
+        {
+            return;
+        }
+        self.complete(id, Ok(status));
     }
 
     /// Has the outcome of an operation come from [`next_finished`](Self::next_finished) instead.
