@@ -131,7 +131,7 @@ impl Protocol {
 
     #[inline(always)]
     pub(crate) fn post(&mut self, receive: &RecvOp) -> Received {
-        Received::Posted(Handle(self.posted.push(&receive.pattern, Receive::of(receive)).0.into()))
+        Received::Posted(Handle(self.posted.push(&receive.pattern, Receive::of(receive)).0))
     }
 
     /// Redeems the credit of a frame that is all of a message, and that calls for no answer.
@@ -153,7 +153,7 @@ impl Protocol {
     }
 
     /// Gives a waiting message to the receive that has matched it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn deliver(
         &mut self,
         envelope: &Envelope,
@@ -177,6 +177,7 @@ impl Protocol {
     }
 
     /// Copies what has been stored. The rest, if any is to come, goes straight to the receive.
+    #[inline(never)]
     fn deliver_stored(&mut self, slot: u32, mut receive: Receive) -> Result<Received, Fault> {
         let transfer = &mut self.transfers[slot as usize];
         self.pool.release(transfer.status.len);
@@ -341,7 +342,7 @@ impl Protocol {
         slot
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep(&mut self, peer: PeerId, header: Header, payload: Payload) {
         self.pool.hold(header.len());
         self.unexpected.push(header.envelope(), Message { len: header.len(), payload });

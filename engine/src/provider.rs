@@ -11,7 +11,7 @@ use tagweave_common::{
 use crate::inbound::{Message, Receive, status};
 use crate::intercept::Interceptor;
 use crate::link::Loopback;
-use crate::matching::Position;
+use crate::matching::Serial;
 use crate::protocol::Protocol;
 use crate::{Both, Link};
 
@@ -35,7 +35,7 @@ impl<L: Link> Engine<L> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(
         &mut self,
         (envelope, message): (Envelope, Message),
@@ -174,12 +174,7 @@ impl<L: Link> Provider for Engine<L> {
     }
 
     fn cancel(&mut self, receive: Handle, token: Token) {
-        if self
-            .protocol
-            .posted
-            .withdraw(Position(receive.0 as u32), |receive| receive.token == token)
-            .is_some()
-        {
+        if self.protocol.posted.withdraw(Serial(receive.0)).is_some() {
             self.protocol.events.complete(token, Err(Fault::Cancelled));
         }
     }

@@ -1,115 +1,112 @@
 //! Finds the oldest entry of a list that has a given key.
 //!
-//! Entries that share a key form a ring in order of age. Only its oldest, the *head*, is in the
-//! hash table, so a long run of one key does not slow down another that shares its bucket. The
-//! table is our own because its links live by position: that takes a third of the instructions
-//! of a general map.
+//! Entries that share a key form a chain in order of age. Only its first, the *head*, is in the
+//! hash table, so a long run of one key does not slow down another that shares its bucket. Nothing
+//! is ever unlinked: a search steps over the entries that have left, once. The table is our own
+//! because its links live by position, which takes a third of the instructions of a general map.
 
 use super::Key;
-use super::list::{List, Position};
+use super::list::List;
 
 const END: u32 = u32::MAX;
-const NOT_A_HEAD: u32 = u32::MAX - 1;
 
 /// The entries of a list, up to some age, sorted by key.
 #[derive(Default)]
 pub(super) struct Bins {
-    /// The first head in each bucket. There are as many as `links`, a power of two.
+    /// The first head in each bucket. Their number is a power of two.
     buckets: Vec<u32>,
+    /// One for each position from `first` on that has been sorted in.
     links: Vec<Links>,
-    /// Entries with a later serial number are not here yet.
-    sorted_up_to: u64,
+    first: usize,
+    /// The list's layout that the positions belong to.
+    layout: u64,
+    /// A bit for each class that a key has had.
+    classes: u32,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Links {
-    previous: u32,
     next: u32,
+    /// In a head: the next one in its bucket, and the ends of what may be left of its chain.
     next_head: u32,
+    oldest: u32,
+    newest: u32,
 }
 
 impl Bins {
     /// Sorts in the entries that have come since the last call.
     #[inline(always)]
     pub(super) fn catch_up<T>(&mut self, list: &List<T>, key_of: impl Fn(&T) -> Key) {
-        if self.sorted_up_to != list.last_serial() {
+        if self.layout != list.layout() || self.first + self.links.len() != list.span().end {
             self.sort_in(list, key_of);
         }
     }
 
     #[inline(always)]
+    pub(super) fn classes(&self) -> u32 {
+        self.classes
+    }
+
+    #[inline(always)]
     pub(super) fn oldest<T>(
-        &self,
+        &mut self,
         list: &List<T>,
         key: Key,
         key_of: impl Fn(&T) -> Key,
-    ) -> Option<Position> {
-        let mut head = self.buckets[self.bucket(key)];
+    ) -> Option<usize> {
+        let head = self.head(list, key, self.bucket(key), key_of)?;
+        loop {
+            let oldest = self.links[head].oldest as usize;
+            if list.holds(self.first + oldest) {
+                return Some(self.first + oldest);
+            }
+            match self.links[oldest].next {
+                END => return None,
+                next => self.links[head].oldest = next,
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn head<T>(
+        &self,
+        list: &List<T>,
+        key: Key,
+        bucket: usize,
+        key_of: impl Fn(&T) -> Key,
+    ) -> Option<usize> {
+        let mut head = self.buckets[bucket];
         while head != END {
-            if key_of(&list[Position(head)]) == key {
-                return Some(Position(head));
+            if key_of(&list[self.first + head as usize]) == key {
+                return Some(head as usize);
             }
             head = self.links[head as usize].next_head;
         }
         None
     }
 
-    /// Takes out an entry that is about to leave the list.
-    #[inline(always)]
-    pub(super) fn remove(&mut self, position: Position, serial: u64, key: impl FnOnce() -> Key) {
-        if serial <= self.sorted_up_to {
-            self.unlink(position, key());
-        }
-    }
-
     #[inline(never)]
     fn sort_in<T>(&mut self, list: &List<T>, key_of: impl Fn(&T) -> Key) {
-        if self.links.len() < list.extent() {
-            let len = list.extent().next_power_of_two();
-            *self = Self::default();
-            (self.buckets, self.links) = (vec![END; len], vec![Links::default(); len]);
+        let span = list.span();
+        if self.layout != list.layout() || span.end - self.first > self.buckets.len() {
+            (self.first, self.layout, self.classes) = (span.start, list.layout(), 0);
+            self.links.clear();
+            self.buckets.clear();
+            self.buckets.resize((2 * span.len()).next_power_of_two(), END);
         }
-        for position @ Position(index) in list.newer_than(self.sorted_up_to) {
-            let key = key_of(&list[position]);
-            self.links[index as usize] = match self.oldest(list, key, &key_of) {
-                Some(Position(head)) => {
-                    let tail = std::mem::replace(&mut self.links[head as usize].previous, index);
-                    self.links[tail as usize].next = index;
-                    Links { previous: tail, next: head, next_head: NOT_A_HEAD }
+        for position in self.first + self.links.len()..span.end {
+            let (key, index) = (key_of(&list[position]), self.links.len() as u32);
+            let (bucket, mut next_head) = (self.bucket(key), END);
+            match self.head(list, key, bucket, &key_of) {
+                Some(head) => {
+                    let newest = std::mem::replace(&mut self.links[head].newest, index);
+                    self.links[newest as usize].next = index;
                 }
-                None => {
-                    let bucket = self.bucket(key);
-                    Links {
-                        previous: index,
-                        next: index,
-                        next_head: std::mem::replace(&mut self.buckets[bucket], index),
-                    }
-                }
-            };
-        }
-        self.sorted_up_to = list.last_serial();
-    }
-
-    #[inline(never)]
-    fn unlink(&mut self, Position(index): Position, key: Key) {
-        let Links { previous, next, next_head } = self.links[index as usize];
-        let mut successor = next_head;
-        if next != index {
-            self.links[previous as usize].next = next;
-            self.links[next as usize].previous = previous;
-            if next_head == NOT_A_HEAD {
-                return;
+                None => next_head = std::mem::replace(&mut self.buckets[bucket], index),
             }
-            self.links[next as usize].next_head = next_head;
-            successor = next;
+            self.links.push(Links { next: END, next_head, oldest: index, newest: index });
+            self.classes |= 1 << key.class();
         }
-        let bucket = self.bucket(key);
-        let mut link = &mut self.buckets[bucket];
-        while *link != index {
-            let head = *link as usize;
-            link = &mut self.links[head].next_head;
-        }
-        *link = successor;
     }
 
     #[inline(always)]

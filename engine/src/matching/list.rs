@@ -1,152 +1,129 @@
-//! A list in order of age whose entries keep their positions, and leave from anywhere.
+//! A list in order of age, whose entries leave from anywhere.
+//!
+//! It is a vector that is only appended to. An entry that leaves is marked, and the marked ones
+//! are squeezed out when the vector is full, so each step touches one entry and no neighbour.
 
 use std::ops::Index;
 
-/// Where an entry is, for as long as it is in its queue.
+/// Names an entry for as long as it is in its queue. It has 63 bits, so it never wraps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Position(pub u32);
+pub struct Serial(pub u64);
 
-const NONE: u32 = u32::MAX;
-const VACANT: u64 = 0;
+/// The most positions that are looked at one by one.
+const SHALLOW: usize = 8;
+/// The bit that marks the serial number of an entry that has left.
+const GONE: u64 = 1 << 63;
 
 pub(super) struct List<T> {
     nodes: Vec<Node<T>>,
-    oldest: u32,
-    newest: u32,
-    /// The first of the vacant nodes, which are chained through `newer`.
-    vacant: u32,
+    /// The position of the oldest entry.
+    start: usize,
     len: usize,
-    last_serial: u64,
+    next_serial: u64,
+    /// Changes whenever positions that have been used come to mean other entries.
+    layout: u64,
 }
 
 struct Node<T> {
-    /// Grows with each entry. It has 64 bits, so it never wraps.
     serial: u64,
-    older: u32,
-    newer: u32,
     value: T,
 }
 
 impl<T> Default for List<T> {
     fn default() -> Self {
-        Self {
-            nodes: Vec::new(),
-            oldest: NONE,
-            newest: NONE,
-            vacant: NONE,
-            len: 0,
-            last_serial: VACANT,
-        }
+        Self { nodes: Vec::new(), start: 0, len: 0, next_serial: 0, layout: 0 }
     }
 }
 
 impl<T> List<T> {
-    #[inline]
-    pub(super) fn len(&self) -> usize {
-        self.len
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.len == 0
     }
 
-    /// One more than the largest position there has been.
-    pub(super) fn extent(&self) -> usize {
-        self.nodes.len()
+    /// The positions that entries lie among.
+    #[inline(always)]
+    pub(super) fn span(&self) -> std::ops::Range<usize> {
+        self.start..self.nodes.len()
     }
 
-    #[inline]
-    pub(super) fn oldest(&self) -> Option<Position> {
-        (self.oldest != NONE).then_some(Position(self.oldest))
+    #[inline(always)]
+    pub(super) fn layout(&self) -> u64 {
+        self.layout
     }
 
-    #[inline]
-    pub(super) fn serial(&self, position: Position) -> u64 {
-        self.nodes[position.0 as usize].serial
+    #[inline(always)]
+    pub(super) fn oldest(&self) -> Option<(usize, &T)> {
+        Some((self.start, &self.nodes.get(self.start)?.value))
     }
 
-    #[inline]
-    pub(super) fn last_serial(&self) -> u64 {
-        self.last_serial
+    /// Whether the entry at `position` has not left. One that has can still be read.
+    #[inline(always)]
+    pub(super) fn holds(&self, position: usize) -> bool {
+        self.nodes[position].serial & GONE == 0
     }
 
-    pub(super) fn get(&self, position: Position) -> Option<&T> {
-        self.nodes
-            .get(position.0 as usize)
-            .filter(|node| node.serial != VACANT)
-            .map(|node| &node.value)
+    pub(super) fn position_of(&self, Serial(serial): Serial) -> Option<usize> {
+        let position = self.nodes.binary_search_by_key(&serial, |node| node.serial & !GONE).ok()?;
+        self.holds(position).then_some(position)
     }
 
-    #[inline]
-    pub(super) fn find(&self, wanted: impl Fn(&T) -> bool) -> Option<Position> {
-        self.walk_from(self.oldest).find(|position| wanted(&self[*position]))
-    }
-
-    /// The entries that came after `serial`, oldest first.
-    #[inline]
-    pub(super) fn newer_than(&self, serial: u64) -> impl Iterator<Item = Position> {
-        let mut first = self.oldest;
-        if self.nodes.get(first as usize).is_some_and(|node| node.serial <= serial) {
-            let mut cursor = self.newest;
-            first = NONE;
-            while let Some(node) =
-                self.nodes.get(cursor as usize).filter(|node| node.serial > serial)
-            {
-                (first, cursor) = (cursor, node.older);
-            }
+    /// Whether [`find`](Self::find) is cheaper than hashing. It may change the layout.
+    #[inline(always)]
+    pub(super) fn is_shallow(&mut self) -> bool {
+        if self.len <= SHALLOW / 2 && self.span().len() > SHALLOW {
+            self.squeeze();
         }
-        self.walk_from(first)
+        self.span().len() <= SHALLOW
     }
 
-    #[inline]
-    fn walk_from(&self, mut cursor: u32) -> impl Iterator<Item = Position> {
-        std::iter::from_fn(move || {
-            let newer = self.nodes.get(cursor as usize)?.newer;
-            Some(Position(std::mem::replace(&mut cursor, newer)))
-        })
+    #[inline(always)]
+    pub(super) fn find(&self, wanted: impl Fn(&T) -> bool) -> Option<usize> {
+        self.span().find(|&position| wanted(&self[position]) && self.holds(position))
     }
 
-    #[inline]
-    pub(super) fn push(&mut self, value: T) -> Position {
-        self.last_serial += 1;
-        let node = Node { serial: self.last_serial, older: self.newest, newer: NONE, value };
-        let index = match self.nodes.get_mut(self.vacant as usize) {
-            Some(vacant) => {
-                std::mem::replace(&mut self.vacant, std::mem::replace(vacant, node).newer)
-            }
-            None => {
-                self.nodes.push(node);
-                self.nodes.len() as u32 - 1
-            }
-        };
-        match self.nodes.get_mut(self.newest as usize) {
-            Some(newest) => newest.newer = index,
-            None => self.oldest = index,
+    #[inline(always)]
+    pub(super) fn push(&mut self, value: T) -> Serial {
+        while self.nodes.len() == self.nodes.capacity() {
+            self.squeeze();
         }
-        self.newest = index;
+        let serial = self.next_serial;
+        self.nodes.push(Node { serial, value });
+        self.next_serial += 1;
         self.len += 1;
-        Position(index)
+        Serial(serial)
     }
 
-    #[inline]
-    pub(super) fn remove(&mut self, Position(index): Position) {
-        let node = &mut self.nodes[index as usize];
-        let (older, newer) = (node.older, node.newer);
-        (node.serial, node.newer) = (VACANT, self.vacant);
-        self.vacant = index;
-        match self.nodes.get_mut(older as usize) {
-            Some(node) => node.newer = newer,
-            None => self.oldest = newer,
-        }
-        match self.nodes.get_mut(newer as usize) {
-            Some(node) => node.older = older,
-            None => self.newest = older,
-        }
+    #[inline(always)]
+    pub(super) fn remove(&mut self, position: usize) {
         self.len -= 1;
+        if self.len == 0 {
+            self.nodes.clear();
+            self.start = 0;
+            self.layout += 1;
+            return;
+        }
+        self.nodes[position].serial |= GONE;
+        while !self.holds(self.start) {
+            self.start += 1;
+        }
+    }
+
+    /// Leaves at least half of the vector free, so that this costs little per entry.
+    #[cold]
+    fn squeeze(&mut self) {
+        self.nodes.retain(|node| node.serial & GONE == 0);
+        self.nodes.reserve(self.len.max(1));
+        self.start = 0;
+        self.layout += 1;
     }
 }
 
-impl<T> Index<Position> for List<T> {
+impl<T> Index<usize> for List<T> {
     type Output = T;
 
-    #[inline]
-    fn index(&self, position: Position) -> &T {
-        &self.nodes[position.0 as usize].value
+    #[inline(always)]
+    fn index(&self, position: usize) -> &T {
+        &self.nodes[position].value
     }
 }

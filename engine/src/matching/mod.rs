@@ -10,10 +10,7 @@ use tagweave_common::{Envelope, Pattern, Rank, RemoteCid, Tag, TagFilter};
 
 use self::bins::Bins;
 use self::list::List;
-pub use self::list::Position;
-
-/// Up to this depth, looking at every entry is cheaper than hashing.
-const SHALLOW: usize = 8;
+pub use self::list::Serial;
 
 /// The ways to leave fields open: a bit for any source, and a bit for any tag.
 const CLASSES: usize = 4;
@@ -55,6 +52,13 @@ impl Key {
         Self::of_envelope(&Envelope { cid, source, tag }, tag_class | source_class)
     }
 
+    /// The envelope of a key that leaves nothing open.
+    #[inline(always)]
+    fn envelope(&self) -> Envelope {
+        let (cid, source) = (self.cid_and_source as u32, (self.cid_and_source >> 32) as u32);
+        Envelope { cid: RemoteCid(cid), source: Rank(source), tag: Tag(self.class_and_tag as i32) }
+    }
+
     #[inline]
     fn class(&self) -> usize {
         (self.class_and_tag >> 32) as usize % CLASSES
@@ -80,72 +84,71 @@ impl Key {
 pub struct Posted<T> {
     list: List<(Key, T)>,
     bins: Bins,
-    per_class: [u32; CLASSES],
 }
 
 impl<T> Default for Posted<T> {
     fn default() -> Self {
-        Self { list: List::default(), bins: Bins::default(), per_class: [0; CLASSES] }
+        Self { list: List::default(), bins: Bins::default() }
     }
 }
 
 impl<T: Copy> Posted<T> {
     /// Whether no receive waits.
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.list.len() == 0
+        self.list.is_empty()
     }
 
     /// Adds a receive, behind all others.
-    #[inline]
-    pub fn push(&mut self, pattern: &Pattern, receive: T) -> Position {
-        let key = Key::of_pattern(pattern);
-        self.per_class[key.class()] += 1;
-        self.list.push((key, receive))
+    #[inline(always)]
+    pub fn push(&mut self, pattern: &Pattern, receive: T) -> Serial {
+        self.list.push((Key::of_pattern(pattern), receive))
     }
 
     /// Takes out the oldest receive that accepts `envelope`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, envelope: &Envelope) -> Option<T> {
-        let oldest = self.list.oldest()?;
-        let position =
-            if self.list[oldest].0.accepts(envelope) { oldest } else { self.search(envelope)? };
+        let (oldest, (key, _)) = self.list.oldest()?;
+        let position = if key.accepts(envelope) {
+            oldest
+        } else if self.list.span().len() == 1 {
+            return None;
+        } else {
+            self.search(Key::of_envelope(envelope, 0))?
+        };
         Some(self.remove(position))
     }
 
-    /// Takes out the receive at `position`, if one is there and it is the one meant.
-    pub fn withdraw(&mut self, position: Position, is_meant: impl FnOnce(&T) -> bool) -> Option<T> {
-        self.list.get(position).filter(|(_, receive)| is_meant(receive))?;
-        Some(self.remove(position))
+    /// Takes out a receive, if it is still there.
+    pub fn withdraw(&mut self, receive: Serial) -> Option<T> {
+        Some(self.remove(self.list.position_of(receive)?))
     }
 
     #[inline(never)]
-    fn search(&mut self, envelope: &Envelope) -> Option<Position> {
-        if self.list.len() <= SHALLOW {
-            return self.list.find(|(key, _)| key.accepts(envelope));
+    fn search(&mut self, exact: Key) -> Option<usize> {
+        if self.list.is_shallow() {
+            return self.list.find(|(key, _)| key.accepts(&exact.envelope()));
         }
         let key_of = |entry: &(Key, T)| entry.0;
         self.bins.catch_up(&self.list, key_of);
-        if self.per_class[0] as usize == self.list.len() {
-            return self.bins.oldest(&self.list, Key::of_envelope(envelope, 0), key_of);
+        if self.bins.classes() == 1 {
+            return self.bins.oldest(&self.list, exact, key_of);
         }
-        let mut best = None;
-        for class in (0..CLASSES).filter(|class| self.per_class[*class] > 0) {
-            if let Some(found) =
-                self.bins.oldest(&self.list, Key::of_envelope(envelope, class), key_of)
-                && best.is_none_or(|best| self.list.serial(found) < self.list.serial(best))
-            {
-                best = Some(found);
-            }
-        }
-        best
+        self.search_classes(&exact.envelope())
     }
 
-    #[inline]
-    fn remove(&mut self, position: Position) -> T {
-        let (key, receive) = self.list[position];
-        self.per_class[key.class()] -= 1;
-        self.bins.remove(position, self.list.serial(position), || key);
+    #[inline(never)]
+    fn search_classes(&mut self, envelope: &Envelope) -> Option<usize> {
+        let present = self.bins.classes();
+        let keys = (0..CLASSES)
+            .filter(|class| present >> class & 1 != 0)
+            .map(|class| Key::of_envelope(envelope, class));
+        keys.filter_map(|key| self.bins.oldest(&self.list, key, |entry| entry.0)).min()
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, position: usize) -> T {
+        let receive = self.list[position].1;
         self.list.remove(position);
         receive
     }
@@ -166,13 +169,13 @@ impl<T> Default for Unexpected<T> {
 
 impl<T: Copy> Unexpected<T> {
     /// Whether no message waits.
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.list.len() == 0
+        self.list.is_empty()
     }
 
     /// Adds a message, behind all others.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, envelope: Envelope, message: T) {
         self.list.push((envelope, message));
     }
@@ -187,28 +190,34 @@ impl<T: Copy> Unexpected<T> {
     #[inline(always)]
     pub fn take(&mut self, pattern: &Pattern) -> Option<(Envelope, T)> {
         let position = self.find(pattern)?;
-        let (entry, serial) = (self.list[position], self.list.serial(position));
-        for (class, bins) in self.bins.iter_mut().enumerate() {
-            bins.remove(position, serial, || Key::of_envelope(&entry.0, class));
-        }
+        let entry = self.list[position];
         self.list.remove(position);
         Some(entry)
     }
 
     #[inline(always)]
-    fn find(&mut self, pattern: &Pattern) -> Option<Position> {
-        let (oldest, key) = (self.list.oldest()?, Key::of_pattern(pattern));
-        if key.accepts(&self.list[oldest].0) { Some(oldest) } else { self.search(key) }
+    fn find(&mut self, pattern: &Pattern) -> Option<usize> {
+        let ((oldest, (envelope, _)), key) = (self.list.oldest()?, Key::of_pattern(pattern));
+        if key.accepts(envelope) {
+            Some(oldest)
+        } else if self.list.is_shallow() {
+            self.scan(key)
+        } else if key.class() == 0 {
+            self.search::<0>(key)
+        } else {
+            [Self::search::<1>, Self::search::<2>, Self::search::<3>][key.class() - 1](self, key)
+        }
     }
 
     #[inline(never)]
-    fn search(&mut self, key: Key) -> Option<Position> {
-        if self.list.len() <= SHALLOW {
-            return self.list.find(|(envelope, _)| key.accepts(envelope));
-        }
-        let key_of = |entry: &(Envelope, T)| Key::of_envelope(&entry.0, key.class());
-        let bins = &mut self.bins[key.class()];
-        bins.catch_up(&self.list, key_of);
-        bins.oldest(&self.list, key, key_of)
+    fn scan(&self, key: Key) -> Option<usize> {
+        self.list.find(|(envelope, _)| key.accepts(envelope))
+    }
+
+    #[inline(never)]
+    fn search<const CLASS: usize>(&mut self, key: Key) -> Option<usize> {
+        let key_of = |entry: &(Envelope, T)| Key::of_envelope(&entry.0, CLASS);
+        self.bins[CLASS].catch_up(&self.list, key_of);
+        self.bins[CLASS].oldest(&self.list, key, key_of)
     }
 }

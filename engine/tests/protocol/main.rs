@@ -48,9 +48,17 @@ impl Reference {
 #[derive(Clone, Debug)]
 enum Step {
     Send { envelope: Envelope, len: usize, synchronous: bool },
-    Receive { pattern: Pattern, capacity: usize, claim: bool },
+    Receive { pattern: Pattern, capacity: usize, way: Way },
     Cancel(prop::sample::Index),
     Arrive { from: u32, to: u32, bytes: usize },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Way {
+    Post,
+    Claim,
+    /// With patience, while this many bytes arrive from each sender.
+    Await(usize),
 }
 
 struct SentMessage {
@@ -93,7 +101,7 @@ impl World {
     fn step(&mut self, step: Step) {
         match step {
             Step::Send { envelope, len, synchronous } => self.send(envelope, len, synchronous),
-            Step::Receive { pattern, capacity, claim } => self.receive(pattern, capacity, claim),
+            Step::Receive { pattern, capacity, way } => self.receive(pattern, capacity, way),
             Step::Cancel(_) if self.receives.is_empty() => {}
             Step::Cancel(index) => {
                 let receive = index.index(self.receives.len());
@@ -135,18 +143,26 @@ impl World {
         self.in_flight[from].push_back(number);
     }
 
-    fn receive(&mut self, pattern: Pattern, capacity: usize, claim: bool) {
+    fn receive(&mut self, pattern: Pattern, capacity: usize, way: Way) {
         let waiting =
             self.reference.find(&pattern).map(|at| self.status(self.reference.unexpected[at].1));
         assert_eq!(self.engines[0].probe(&pattern, None), Ok(waiting));
         let (mut memory, token) = (vec![GUARD; capacity + 8], Token(self.receives.len() as u32));
         // SAFETY: the memory lives as long as the engines.
         let buffer = unsafe { RecvBuffer::contiguous(memory.as_mut_ptr(), capacity) };
-        let engine = &mut self.engines[0];
-        let received = match claim.then(|| engine.claim(&pattern, None).unwrap()).flatten() {
-            Some(found) => engine.receive_claimed(found.handle, buffer, token),
-            None => engine.receive(&RecvOp { pattern, peer: None, buffer, patience: 0, token }),
+        let patience = match way {
+            Way::Await(bytes) => {
+                (1..3).for_each(|from| self.let_through(from, 0, bytes));
+                2
+            }
+            Way::Post | Way::Claim => 0,
         };
+        let engine = &mut self.engines[0];
+        let received =
+            match (way == Way::Claim).then(|| engine.claim(&pattern, None).unwrap()).flatten() {
+                Some(found) => engine.receive_claimed(found.handle, buffer, token),
+                None => engine.receive(&RecvOp { pattern, peer: None, buffer, patience, token }),
+            };
         let (handle, outcome) = match received {
             Ok(Received::Posted(handle)) => (Some(handle), None),
             Ok(Received::Done(status)) => (None, Some(Ok(status))),
@@ -154,12 +170,19 @@ impl World {
         };
         self.reference.post(pattern, self.receives.len());
         self.receives.push(PostedReceive { memory, handle, outcome });
+        if patience > 0 {
+            self.progress(0);
+        }
     }
 
-    fn arrive(&mut self, from: u32, to: u32, bytes: usize) -> bool {
+    fn let_through(&mut self, from: u32, to: u32, bytes: usize) {
         if let Some(wire) = self.network.lock().unwrap().wires.get_mut(&(from, to)) {
             wire.arrived = bytes.min(wire.bytes.len());
         }
+    }
+
+    fn arrive(&mut self, from: u32, to: u32, bytes: usize) -> bool {
+        self.let_through(from, to, bytes);
         self.progress(to as usize)
     }
 
@@ -213,7 +236,7 @@ impl World {
                     tag: TagFilter::Exactly(envelope.tag),
                 },
                 1000,
-                false,
+                Way::Post,
             );
         }
     }
@@ -250,6 +273,7 @@ impl World {
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
     let len = || prop_oneof![0..40usize, EAGER_LIMIT - 2..EAGER_LIMIT + 3, 0..900usize];
+    let way = || prop_oneof![Just(Way::Post), Just(Way::Claim), (0..400usize).prop_map(Way::Await)];
     let envelope = || {
         (0..2u32, 1..3u32, -2..5i32).prop_map(|(cid, source, tag)| Envelope {
             cid: RemoteCid(FIRST_CID + cid),
@@ -269,7 +293,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
     (1..8u32, 1..8u32).prop_flat_map(move |(sends, receives)| {
         let step = prop_oneof![
             sends => (envelope(), len(), 0..5u8).prop_map(|(envelope, len, mode)| Step::Send { envelope, len, synchronous: mode == 0 }),
-            receives => (pattern.clone(), len(), any::<bool>()).prop_map(|(pattern, capacity, claim)| Step::Receive { pattern, capacity, claim }),
+            receives => (pattern.clone(), len(), way()).prop_map(|(pattern, capacity, way)| Step::Receive { pattern, capacity, way }),
             1 => any::<prop::sample::Index>().prop_map(Step::Cancel),
             8 => (1..3u32, 1..400usize).prop_map(|(from, bytes)| Step::Arrive { from, to: 0, bytes }),
             4 => (1..3u32, 1..400usize).prop_map(|(to, bytes)| Step::Arrive { from: 0, to, bytes }),
@@ -371,5 +395,21 @@ fn a_long_message_arrives_while_its_sender_is_away() {
     (0..5).for_each(|_| _ = world.progress(0));
     assert!(world.receives[0].outcome.is_some() && world.sends[0].outcome.is_none());
     world.settle(&[1]);
+    world.check(None);
+}
+
+#[test]
+fn a_patient_receive_takes_the_next_message_only_if_it_matches() {
+    let mut world = World::new(1 << 20);
+    let envelope = |tag| Envelope { cid: RemoteCid(FIRST_CID), source: Rank(1), tag: Tag(tag) };
+    let pattern =
+        |tag| Pattern { cid: LocalCid(FIRST_CID), source: None, tag: TagFilter::Exactly(Tag(tag)) };
+    for (sent, wanted, is_posted) in [(&[1][..], 1, false), (&[2, 2], 2, false), (&[3, 4], 4, true)]
+    {
+        sent.iter().for_each(|tag| world.send(envelope(*tag), 20, false));
+        world.receive(pattern(wanted), 10, Way::Await(usize::MAX));
+        assert_eq!(world.receives.last().unwrap().handle.is_some(), is_posted);
+    }
+    world.sweep();
     world.check(None);
 }

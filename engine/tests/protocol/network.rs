@@ -75,6 +75,16 @@ impl Link for Simulated {
         if frame.append_to(&mut wire.bytes, IN_FLIGHT) { Written::All } else { Written::Blocked }
     }
 
+    fn write_short(&mut self, peer: PeerId, header: Header, body: &[u8]) -> bool {
+        let mut network = self.network.lock().unwrap();
+        let wire = network.wires.entry((self.me, peer.index)).or_default();
+        let fits = body.len() < 20 && wire.bytes.len() + Header::LEN + body.len() <= IN_FLIGHT;
+        if fits {
+            wire.bytes.extend([bytemuck::bytes_of(&header), body].concat());
+        }
+        fits
+    }
+
     fn poll(&mut self, _: Effort, sink: &mut impl Sink) -> bool {
         let Network { wires, seen } = &mut *self.network.lock().unwrap();
         let mut moved = false;

@@ -3,7 +3,7 @@
 use tagweave_common::{
     Envelope, Fault, Handle, PeerId, Received, RecvBuffer, RecvOp, Status, Token,
 };
-use tagweave_engine::matching::Position;
+use tagweave_engine::matching::Serial;
 
 use super::OfiProvider;
 use super::pull::Pulling;
@@ -27,7 +27,7 @@ pub struct Receiving {
 pub enum State {
     /// It waits for tagweave to match it, and says whether libfabric holds its messages.
     Parked {
-        place: Position,
+        place: Serial,
         offloaded: bool,
     },
     /// It is posted to libfabric.
@@ -187,7 +187,7 @@ impl OfiProvider {
         // A receive that has completed in the meantime may have left its key to another.
         match self.receives.get(key).filter(|receiving| receiving.token == token) {
             Some(&Receiving { state: State::Parked { place, offloaded }, .. }) => {
-                self.parked.withdraw(place, |_| true);
+                self.parked.withdraw(place);
                 self.offload.parked -= usize::from(offloaded);
                 self.complete(key, Err(Fault::Cancelled));
             }

@@ -1,7 +1,6 @@
 //! The communicators, by local CID, and the way from a rank to its process and its CID.
 
-use std::collections::{HashMap, HashSet};
-
+use hashbrown::{HashMap, HashSet};
 use tagweave_common::{CidTable, Error, LocalCid, Loss, PeerId, Rank, RemoteCid, Result, Tag};
 
 use super::Core;

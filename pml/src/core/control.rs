@@ -4,8 +4,7 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
-
+use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 use tagweave_common::{
     Envelope, Loss, Pattern, PeerId, Rank, RecvBuffer, SendBuffer, SendMode, SendOp, Sent, Tag,

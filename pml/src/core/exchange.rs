@@ -3,8 +3,9 @@
 //! It is Bruck's algorithm on runs of equal words, so members that all say the same cost
 //! logarithmic time and no memory each.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
+use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 use tagweave_common::{CidTable, Error, PeerId, Rank, RemoteCid, Result};
 

@@ -4,8 +4,9 @@
 //! CID is retired until each member has said that or is lost. Farewells go out in batches, so a
 //! program that frees only a few communicators sends none.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 
+use hashbrown::{HashMap, HashSet};
 use tagweave_common::{Error, LocalCid, Parameters, PeerId, Properties, TagFilter};
 
 use super::Core;
