@@ -10,6 +10,7 @@ mod reader;
 mod ring;
 
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tagweave_common::parameters::Spec;
@@ -22,7 +23,7 @@ use tagweave_host::Machine;
 use crate::door::{Caller, Door, Name};
 use crate::mapping::Mapping;
 use crate::reader::Reader;
-use crate::ring::{Consumer, Producer};
+use crate::ring::{Consumer, Producer, Shuttles};
 
 static EAGER_LIMIT: Parameter<usize> = Parameter::size(
     "pml_shm_eager_limit",
@@ -73,6 +74,7 @@ struct Address {
 struct Neighbour {
     door: Name,
     ring: Option<Producer<Mapping>>,
+    shuttles: Arc<Shuttles<Mapping>>,
     blocked: bool,
 }
 
@@ -220,7 +222,7 @@ impl Shm {
         let Some(neighbour) = self.neighbours.get_mut(peer) else { return Written::NotMine };
         match self.door.hand_over(neighbour.door, self.data_len) {
             Ok(Some(mapping)) => {
-                neighbour.ring = Some(Producer::new(mapping));
+                neighbour.ring = Some(Producer::new(mapping, neighbour.shuttles.clone()));
                 return self.write(peer, frame);
             }
             Ok(None) => {}
@@ -272,11 +274,12 @@ impl Shm {
         while let Some(Caller { peer, door, mapping, reader }) = self.door.admit() {
             match mapping {
                 Ok(mapping) => {
-                    self.neighbours.get_or_insert_with(peer, || Neighbour::new(door));
+                    let neighbour =
+                        self.neighbours.get_or_insert_with(peer, || Neighbour::new(door));
                     self.incoming.push(Incoming {
                         peer,
                         door,
-                        ring: Consumer::new(mapping),
+                        ring: Consumer::new(mapping, neighbour.shuttles.clone()),
                         reader,
                         quiet_for: 0,
                     });
@@ -292,7 +295,7 @@ impl Shm {
 
 impl Neighbour {
     fn new(door: Name) -> Self {
-        Self { door, ring: None, blocked: false }
+        Self { door, ring: None, shuttles: Arc::default(), blocked: false }
     }
 }
 

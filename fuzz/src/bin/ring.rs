@@ -41,6 +41,6 @@ impl Reader for Ring {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (mapping, memory) = Mapping::create(SMALLEST_DATA).unwrap();
-    let consumer = ring::Consumer::new(mapping);
+    let consumer = ring::Consumer::new(mapping, Default::default());
     tagweave_fuzz::run(Ring { consumer, memory: memory.into(), written: 0 }, input);
 });

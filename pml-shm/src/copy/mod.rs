@@ -15,6 +15,7 @@ pub(crate) use self::processor::{OVERWRITE_FROM, overwrite, prefetch_to_read, pr
 /// Each piece costs its reader a cache miss on a slot, and no piece is read before it is whole.
 pub(crate) const SHORTEST_PIECE: usize = 8 << 10;
 const LONGEST_PIECE: usize = 32 << 10;
+const _: () = assert!(LONGEST_PIECE <= u16::MAX as usize, "a slot holds it in 16 bits");
 /// Shorter pieces are neither timed nor streamed: the clock and the fence would show.
 const LONG: usize = 16 << 10;
 /// One long piece in this many is timed, since reading the clock stalls the copies around it.

@@ -1,12 +1,14 @@
 //! The reading end of a ring. It trusts nothing that it finds there.
 
 use std::slice;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use tagweave_common::{Arm, Loss, PeerId};
-use tagweave_engine::{Flow, Header, Sink};
+use tagweave_engine::{Flow, Sink};
 
-use super::{LINE, Memory, Word, answer, ask};
+use super::shuttles::Place;
+use super::{LINE, Memory, Shuttles, Word, answer, ask};
 use crate::copy::{self, Meter, prefetch_to_read};
 
 pub(crate) struct Consumer<M> {
@@ -20,11 +22,14 @@ pub(crate) struct Consumer<M> {
     /// How much of the current frame's body is still to come.
     body_left: usize,
     meter: Meter,
+    shuttles: Arc<Shuttles<M>>,
 }
 
 impl<M: Memory> Consumer<M> {
-    pub(crate) fn new(memory: M) -> Self {
+    pub(crate) fn new(memory: M, shuttles: Arc<Shuttles<M>>) -> Self {
+        shuttles.add_theirs(&memory);
         Self {
+            shuttles,
             memory,
             slots: 0,
             data: 0,
@@ -85,57 +90,74 @@ impl<M: Memory> Consumer<M> {
                 // that lies and writes on can change only the bytes that are copied.
                 let (piece, header, inline) =
                     unsafe { ((*content).piece, (*content).header, &(*content).inline) };
-                match inline.get(..header.body_len()).filter(|_| piece == 0 && self.body_left == 0)
-                {
-                    Some(body) => Ok(sink.frame(peer, header, body)),
-                    None => Err((piece, header)),
-                }
+                let is_short = piece == 0 && self.body_left == 0;
+                let body = inline.get(..header.body_len()).filter(|_| is_short)?;
+                Some(sink.frame(peer, header, body))
             },
         );
-        short.unwrap_or_else(|(piece, header)| self.read_piece(peer, header, piece, sink))
+        match short {
+            Some(flow) => flow,
+            None => self.read_piece(peer, sink),
+        }
     }
 
     #[inline(never)]
-    fn read_piece(
-        &mut self,
-        peer: PeerId,
-        header: Header,
-        piece: u32,
-        sink: &mut impl Sink,
-    ) -> Flow {
-        let (data_len, begins) = (self.memory.data_len(), self.body_left == 0);
-        let (start, left) =
-            (self.data & (data_len - 1), if begins { header.body_len() } else { self.body_left });
-        if piece == 0 || piece > data_len - start || piece as usize > left {
+    fn read_piece(&mut self, peer: PeerId, sink: &mut impl Sink) -> Flow {
+        // SAFETY: as in `read_slot`.
+        let (piece, place, header) = self.memory.with_content(self.slots, |content| unsafe {
+            (u32::from((*content).piece), (*content).place, (*content).header)
+        });
+        let (len, begins) = (header.body_len(), self.body_left == 0);
+        let left = if begins { len } else { self.body_left };
+        let place = Place::from_code(place).map(Place::mirrored);
+        let found = match place.filter(|_| piece > 0 && piece as usize <= left && left <= len) {
+            Some(Place::Ring) => {
+                let start = self.data & (self.memory.data_len() - 1);
+                self.data = self.data.wrapping_add(piece.next_multiple_of(LINE));
+                (piece <= self.memory.data_len() - start).then_some((&self.memory, start))
+            }
+            Some(place) => self.shuttles.memory(place, len).map(|shuttle| {
+                if piece as usize == left {
+                    self.shuttles.hold(place);
+                }
+                (shuttle, shuttle.data_len() + (len - left) as u32)
+            }),
+            None => None,
+        };
+        let Some((memory, start)) = found else {
             sink.broken(peer, Loss::Failed("wrote a malformed frame to shared memory".into()));
             // No frame is that long, so nothing after this is taken for a new one.
             self.body_left = usize::MAX;
             return Flow::Enough;
-        }
+        };
         self.body_left = left - piece as usize;
         if self.body_left > 0 {
             prefetch_to_read(self.memory.stamp(self.slots.wrapping_add(1)));
         }
-        self.data = self.data.wrapping_add(piece.next_multiple_of(LINE));
-        self.memory.with_data(start, piece, |data| {
-            // SAFETY: the writer has finished with these bytes, and they are only copied.
-            let bytes = unsafe { slice::from_raw_parts(data, piece as usize) };
-            if begins && bytes.len() < copy::SHORTEST_PIECE {
-                return sink.frame(peer, header, bytes);
-            }
-            if begins {
-                sink.frame(peer, header, &[]);
-            }
-            self.meter.time(bytes.len(), || {
-                match sink.window(peer).and_then(|window| window.get_mut(..bytes.len())) {
-                    Some(window) => {
-                        copy::overwrite(window, bytes);
-                        sink.filled(peer, bytes.len())
-                    }
-                    None => sink.body(peer, bytes),
+        memory.with_data(
+            start,
+            piece,
+            #[inline(always)]
+            |data| {
+                // SAFETY: the writer has finished with these bytes, and they are only copied.
+                let bytes = unsafe { slice::from_raw_parts(data, piece as usize) };
+                if begins && bytes.len() < copy::SHORTEST_PIECE {
+                    return sink.frame(peer, header, bytes);
                 }
-            })
-        })
+                if begins {
+                    sink.frame(peer, header, &[]);
+                }
+                self.meter.time(bytes.len(), || {
+                    match sink.window(peer).and_then(|window| window.get_mut(..bytes.len())) {
+                        Some(window) => {
+                            copy::overwrite(window, bytes);
+                            sink.filled(peer, bytes.len())
+                        }
+                        None => sink.body(peer, bytes),
+                    }
+                })
+            },
+        )
     }
 
     #[inline(never)]

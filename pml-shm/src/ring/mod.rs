@@ -12,6 +12,7 @@ mod consumer;
 #[cfg(test)]
 mod model;
 mod producer;
+mod shuttles;
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -20,6 +21,7 @@ use tagweave_engine::Header;
 
 pub(crate) use self::consumer::Consumer;
 pub(crate) use self::producer::Producer;
+pub(crate) use self::shuttles::{Shuttles, shuttle_len};
 
 /// The longest body that fits a slot.
 const INLINE: usize = 32;
@@ -27,11 +29,11 @@ const INLINE: usize = 32;
 const LINE: u32 = 64;
 
 /// The memory of a ring: shared memory, or loom's model of it. Slots are numbered without end.
-pub(crate) trait Memory {
+pub(crate) trait Memory: Clone {
     type Word: Word;
     const SLOTS: u32;
 
-    /// A power of two.
+    /// A power of two. The [shuttle](shuttles) follows that many bytes.
     fn data_len(&self) -> u32;
     fn control(&self) -> &Control<Self::Word>;
     /// One more than the number of the slot that was last written here.
@@ -52,7 +54,9 @@ pub(crate) trait Memory {
 #[repr(C, packed(4))]
 pub(crate) struct Content {
     /// The length of this slot's piece of the data; zero if the body is `inline`.
-    piece: u32,
+    piece: u16,
+    /// The [`Place`](shuttles::Place) of the piece, as the writer sees it.
+    place: u8,
     header: Header,
     inline: [u8; INLINE],
 }

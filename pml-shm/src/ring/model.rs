@@ -9,16 +9,18 @@ use loom::sync::{Arc, Notify};
 use tagweave_common::{Arm, Loss, PeerId, SendBuffer};
 use tagweave_engine::{Flow, Frame, Header, Sink};
 
-use super::{Consumer, Content, Control, LINE, Memory, Producer};
+use super::{Consumer, Content, Control, LINE, Memory, Producer, Shuttles, shuttle_len};
 
 const DATA_LEN: u32 = 4 * LINE;
+
+const PAYLOAD: usize = DATA_LEN as usize + shuttle_len(DATA_LEN as usize);
 
 struct Model {
     control: Control<AtomicU32>,
     slots: [(AtomicU32, UnsafeCell<Content>); 2],
-    data: std::cell::UnsafeCell<[u8; DATA_LEN as usize]>,
+    data: std::cell::UnsafeCell<[u8; PAYLOAD]>,
     /// Tells loom of each access to a line of `data`.
-    lines: [UnsafeCell<()>; 4],
+    lines: [UnsafeCell<()>; PAYLOAD / LINE as usize],
 }
 
 // SAFETY: loom runs one thread at a time, and reports any access that is not ordered.
@@ -63,7 +65,12 @@ fn ring() -> Arc<Model> {
     let slot = |_| {
         (
             AtomicU32::new(0),
-            UnsafeCell::new(Content { piece: 0, header: Header::default(), inline: [0; _] }),
+            UnsafeCell::new(Content {
+                piece: 0,
+                place: 0,
+                header: Header::default(),
+                inline: [0; _],
+            }),
         )
     };
     Arc::new(Model {
@@ -111,21 +118,26 @@ fn header(len: usize) -> Header {
     bytemuck::cast([0, 0, (len as u64) << 8])
 }
 
+fn frame(body: &'static [u8]) -> Frame {
+    Frame {
+        header: header(body.len()),
+        body: SendBuffer::from_static(body),
+        taken: 0,
+        awaited: true,
+    }
+}
+
 /// Each end sleeps whenever it cannot go on, so a lost wake-up is a deadlock, which loom reports.
 fn transfer(bodies: &'static [&'static [u8]], preemptions: usize) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(preemptions);
     model.check(move || {
         let (memory, bells) = (ring(), Arc::new([Notify::new(), Notify::new()]));
-        let (mut producer, their_bells) = (Producer::new(memory.clone()), bells.clone());
+        let (mut producer, their_bells) =
+            (Producer::new(memory.clone(), Default::default()), bells.clone());
         let writer = loom::thread::spawn(move || {
             for body in bodies {
-                let mut frame = Frame {
-                    header: header(body.len()),
-                    body: SendBuffer::from_static(body),
-                    taken: 0,
-                    awaited: true,
-                };
+                let mut frame = frame(body);
                 while !producer.write(&mut frame, || their_bells[0].notify()) {
                     if producer.ask_for_room() != Arm::Busy {
                         their_bells[1].wait();
@@ -133,7 +145,8 @@ fn transfer(bodies: &'static [&'static [u8]], preemptions: usize) {
                 }
             }
         });
-        let (mut consumer, mut sink) = (Consumer::new(memory), Bodies::default());
+        let (mut consumer, mut sink) =
+            (Consumer::new(memory, Default::default()), Bodies::default());
         while sink.bodies != bodies {
             if consumer.has_frames() || consumer.ask_for_frames() == Arm::Busy {
                 consumer.read(PeerId::default(), &mut sink, || bells[1].notify());
@@ -165,18 +178,65 @@ fn a_body_longer_than_the_ring_arrives_whole() {
     transfer(&BODIES, 1);
 }
 
+/// Each end answers what it has read with a body of its own, so the shuttles change hands.
+#[test]
+fn a_shuttle_is_written_only_after_its_last_body_has_been_read() {
+    const TURNS: usize = 3;
+    static BODIES: [[[u8; 40]; TURNS]; 2] = [[[1; _], [2; _], [3; _]], [[4; _], [5; _], [6; _]]];
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(2);
+    model.check(|| {
+        let rings = [ring(), ring()];
+        let ends = [0, 1].map(|end| {
+            let shuttles = std::sync::Arc::new(Shuttles::default());
+            let mut producer = Producer::new(rings[end].clone(), shuttles.clone());
+            let mut consumer = Consumer::new(rings[1 - end].clone(), shuttles);
+            move || {
+                let mut sink = Bodies::default();
+                for (turn, body) in BODIES[end].iter().enumerate() {
+                    let mut frame = frame(body);
+                    while !producer.write(&mut frame, || ()) {
+                        loom::thread::yield_now();
+                    }
+                    while sink.bodies.len() <= turn {
+                        match consumer.has_frames() {
+                            true => consumer.read(PeerId::default(), &mut sink, || ()),
+                            false => loom::thread::yield_now(),
+                        }
+                    }
+                }
+                assert_eq!(sink.bodies, BODIES[1 - end]);
+            }
+        });
+        let [mut first, second] = ends;
+        let second = loom::thread::spawn(second);
+        first();
+        second.join().unwrap();
+        let is_unused = |ring: &Arc<Model>| {
+            // SAFETY: the other thread has ended.
+            ring.with_data(0, 1, |data| unsafe { *data == 0 })
+        };
+        assert!(rings.iter().all(is_unused));
+    });
+}
+
 #[test]
 fn a_piece_outside_the_ring_or_its_frame_is_refused() {
-    for (piece, len) in [(DATA_LEN + 1, 1000), (u32::MAX, usize::MAX >> 8), (65, 64), (0, 33)] {
+    let in_the_ring = [(DATA_LEN as u16 + 1, 1000), (u16::MAX, usize::MAX >> 8), (65, 64), (0, 33)];
+    // A shuttle that is too short, one that was never lent, and no place at all.
+    let elsewhere = [(1, (64, 129)), (2, (64, 64)), (3, (64, 64))];
+    for (place, (piece, len)) in
+        in_the_ring.map(|lengths| (0, lengths)).into_iter().chain(elsewhere)
+    {
         loom::model(move || {
             let memory = ring();
             // SAFETY: no other thread exists.
             memory.with_content(0, |content| unsafe {
-                *content = Content { piece, header: header(len), inline: [0; _] }
+                *content = Content { piece, place, header: header(len), inline: [0; _] }
             });
             memory.stamp(0).store(1, Ordering::Release);
             let mut sink = Bodies::default();
-            Consumer::new(memory).read(PeerId::default(), &mut sink, || ());
+            Consumer::new(memory, Default::default()).read(PeerId::default(), &mut sink, || ());
             assert!(sink.broken && sink.bodies.is_empty());
         });
     }

@@ -1,17 +1,21 @@
 //! The writing end of a ring.
 
 use std::slice;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use tagweave_common::{Arm, copy};
 use tagweave_engine::{Frame, Header};
 
-use super::{Content, INLINE, LINE, Memory, Word, answer, ask};
+use super::shuttles::Place;
+use super::{Content, INLINE, LINE, Memory, Shuttles, Word, answer, ask};
 use crate::copy::{self, Strategy};
 
 /// How many frames ahead cache lines are taken from the reader, so that a stream of stores does
 /// not wait for each. Further ahead, the reader's own prefetcher takes them back first.
 const AHEAD: u32 = 5;
+
+const NO_PIECE: (u32, Place) = (0, Place::Ring);
 
 pub(crate) struct Producer<M> {
     memory: M,
@@ -22,11 +26,17 @@ pub(crate) struct Producer<M> {
     slots_read: u32,
     data_read: u32,
     strategy: Strategy,
+    shuttles: Arc<Shuttles<M>>,
+    /// Where the body that is being written goes.
+    place: Place,
 }
 
 impl<M: Memory> Producer<M> {
-    pub(crate) fn new(memory: M) -> Self {
+    pub(crate) fn new(memory: M, shuttles: Arc<Shuttles<M>>) -> Self {
+        shuttles.add_ours(&memory);
         Self {
+            shuttles,
+            place: Place::Ring,
             strategy: Strategy::new(memory.data_len()),
             memory,
             slots: 0,
@@ -47,7 +57,7 @@ impl<M: Memory> Producer<M> {
             return false;
         }
         let fill = |inline: &mut [u8; INLINE]| frame.body.read(0, &mut inline[..len]);
-        self.publish(frame.header.by_fields(), 0, fill, wake);
+        self.publish(frame.header.by_fields(), NO_PIECE, fill, wake);
         true
     }
 
@@ -58,7 +68,7 @@ impl<M: Memory> Producer<M> {
         if fits {
             self.publish(
                 header,
-                0,
+                NO_PIECE,
                 #[inline(always)]
                 |inline| copy(&mut inline[..body.len()], body),
                 wake,
@@ -75,30 +85,58 @@ impl<M: Memory> Producer<M> {
 
     #[inline(never)]
     fn write_pieces(&mut self, frame: &mut Frame, mut wake: impl FnMut()) -> bool {
-        let (len, data_len) = (frame.header.body_len(), self.memory.data_len());
-        let step = copy::piece_len(len, data_len);
+        let len = frame.header.body_len();
+        let step = copy::piece_len(len, self.memory.data_len());
         let mut offset = frame.taken.saturating_sub(Header::LEN);
         while offset < len {
-            let start = self.data & (data_len - 1);
-            let piece = (len - offset).min(step.min(data_len - start) as usize) as u32;
-            if !self.finds(|ring| ring.has_slot() && ring.room() >= piece) {
+            if !self.finds(Self::has_slot) {
                 return false;
             }
-            self.memory.with_data(start, piece, |data| {
-                // SAFETY: the reader has finished with these bytes, as the acquire in `refresh` saw.
-                self.strategy.copy_in(&frame.body, offset, unsafe {
-                    slice::from_raw_parts_mut(data, piece as usize)
-                });
-            });
-            self.data = self.data.wrapping_add(piece.next_multiple_of(LINE));
-            self.publish(frame.header.by_fields(), piece, |_| {}, &mut wake);
+            if offset == 0 {
+                self.place = self.shuttles.take(len);
+            }
+            let Some(piece) =
+                self.copy_piece(frame, offset, (len - offset).min(step as usize) as u32)
+            else {
+                return false;
+            };
+            self.publish(frame.header.by_fields(), (piece, self.place), |_| {}, &mut wake);
             offset += piece as usize;
             frame.taken = Header::LEN + offset;
         }
-        if len < copy::OVERWRITE_FROM {
+        if len < copy::OVERWRITE_FROM && self.place == Place::Ring {
             self.claim_data((len as u32).next_multiple_of(LINE));
         }
         true
+    }
+
+    /// Copies up to `most` bytes of a body, and returns how many, unless there is no room.
+    #[inline(always)]
+    fn copy_piece(&mut self, frame: &Frame, offset: usize, most: u32) -> Option<u32> {
+        let (memory, start, piece) = if self.place == Place::Ring {
+            let start = self.data & (self.memory.data_len() - 1);
+            let piece = most.min(self.memory.data_len() - start);
+            if !self.finds(|ring| ring.room() >= piece) {
+                return None;
+            }
+            self.data = self.data.wrapping_add(piece.next_multiple_of(LINE));
+            (&self.memory, start, piece)
+        } else {
+            let shuttle = self.shuttles.memory(self.place, 0)?;
+            (shuttle, shuttle.data_len() + offset as u32, most)
+        };
+        memory.with_data(
+            start,
+            piece,
+            #[inline(always)]
+            |data| {
+                // SAFETY: the reader has finished with these bytes, as the acquire in `refresh` saw,
+                // or the one in `Consumer::has_frames` for a shuttle.
+                let room = unsafe { slice::from_raw_parts_mut(data, piece as usize) };
+                self.strategy.copy_in(&frame.body, offset, room);
+            },
+        );
+        Some(piece)
     }
 
     /// Fetches the lines that a later frame will need if the bodies keep this length.
@@ -116,7 +154,7 @@ impl<M: Memory> Producer<M> {
     fn publish(
         &mut self,
         header: Header,
-        piece: u32,
+        (piece, place): (u32, Place),
         fill: impl FnOnce(&mut [u8; INLINE]),
         wake: impl FnOnce(),
     ) {
@@ -128,7 +166,8 @@ impl<M: Memory> Producer<M> {
                 // SAFETY: the reader has finished with this slot, as the acquire in `refresh` saw.
                 let content: &mut Content = unsafe { &mut *content };
                 fill(&mut content.inline);
-                (content.piece, content.header) = (piece, header);
+                (content.piece, content.place, content.header) =
+                    (piece as u16, place as u8, header);
             },
         );
         self.slots = slot.wrapping_add(1);
