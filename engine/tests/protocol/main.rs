@@ -379,7 +379,7 @@ fn a_payload_is_fetched_no_further_than_its_receive_has_room() {
     world.network.lock().unwrap().wires.get_mut(&(1, 0)).unwrap().bytes.extend(frame);
     world.arrive(1, 0, usize::MAX);
     let pattern = Pattern { cid: LocalCid(FIRST_CID), source: None, tag: TagFilter::AnyUser };
-    (0..world.sends.len()).for_each(|_| world.receive(pattern, 10, false));
+    (0..world.sends.len()).for_each(|_| world.receive(pattern, 10, Way::Post));
     (0..5).for_each(|_| _ = world.progress(0));
     assert!(world.receives.iter().all(|receive| receive.outcome.is_some()));
     world.settle(&[1]);
