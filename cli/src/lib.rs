@@ -3,9 +3,11 @@
 mod bench;
 mod info;
 mod job;
+mod manual;
 mod print;
 pub mod run;
 mod settings;
+mod spelling;
 mod steer;
 mod validate;
 
@@ -43,13 +45,17 @@ enum Command {
     Bench(bench::Arguments),
     /// Run the conformance suite
     Validate(validate::Arguments),
+    /// Print the script with which a shell completes this command
+    Completions(manual::Completions),
+    /// Write this command's man pages to a folder
+    ManPages(manual::ManPages),
     #[command(name = run::GUARD, hide = true)]
     Guard(run::Guard),
 }
 
 /// Does what the process's arguments say, with the providers of `registry`.
 pub fn main(registry: &Registry) -> ExitCode {
-    let outcome = match Arguments::parse().command {
+    let outcome = match spelling::parse::<Arguments>(std::env::args_os()).command {
         Command::Run(arguments) => arguments.run(registry),
         Command::Ps(arguments) => arguments.run(),
         Command::Grow(arguments) => arguments.run(),
@@ -58,6 +64,8 @@ pub fn main(registry: &Registry) -> ExitCode {
         Command::Info(arguments) => arguments.run(registry),
         Command::Bench(arguments) => arguments.run(registry),
         Command::Validate(arguments) => arguments.run(registry),
+        Command::Completions(arguments) => arguments.run(),
+        Command::ManPages(arguments) => arguments.run(),
         Command::Guard(guard) => Ok(guard.run()),
     };
     outcome.unwrap_or_else(|error| {

@@ -164,3 +164,37 @@ fn bad_input_names_its_cause_and_the_remedy() {
     tagweave("run -n 2").args([TAGWEAVE, "validate", "-n", "3"]).exits(1).says("started 2 ranks");
     tagweave("validate").env("SLURM_STEP_NUM_TASKS", "4").exits(1).says("--mpi=pmix");
 }
+
+#[test]
+fn np_counts_ranks_unless_it_belongs_to_the_program() {
+    let job = tagweave("run -np 2 echo a -np 3 : -np 1 echo b -np").exits(0);
+    assert_eq!(job.sorted_lines(), ["a -np 3", "a -np 3", "b -np"]);
+    assert_eq!(tagweave("run -n 1 echo -np 3").exits(0).stdout(), "-np 3\n");
+    tagweave("run -np 0 echo").exits(2).says("invalid value '0'");
+    tagweave("run -n p echo -np").exits(2).says("invalid value 'p'");
+    tagweave("validate -np 2 --quick arguments").exits(0).prints(" 0 failed");
+}
+
+#[test]
+fn bash_completes_public_subcommands_and_their_options() {
+    let script = tagweave("completions bash").exits(0).stdout();
+    let offers = |words: &str| {
+        let complete = r#". ./script; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
+            _tagweave tagweave "${@: -1}" "${@: -2:1}"; echo "${COMPREPLY[@]}""#;
+        let bash = Job::new("bash").file("script", &script).args(["-c", complete, "bash"]);
+        bash.args(words.split(' ')).exits(0).stdout()
+    };
+    assert_eq!(offers("tagweave g"), "grow\n");
+    assert_eq!(offers("tagweave run --bind"), "--bind-to\n");
+    assert_eq!(offers("tagweave run --bind-to c"), "core\n");
+}
+
+#[test]
+fn each_public_subcommand_has_a_man_page() {
+    let job = tagweave("man-pages new/man1").exits(0);
+    let page = |name| fs::read_to_string(job.path(&format!("new/man1/{name}.1")));
+    assert!(page("tagweave").unwrap().contains(r"tagweave\-validate(1)"));
+    assert!(page("tagweave-run").unwrap().contains(r"\-\-bind\-to"));
+    assert!(page("tagweave-guard-job").is_err());
+    tagweave("man-pages taken").file("taken", "").exits(1).says("write to taken");
+}

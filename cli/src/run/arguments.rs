@@ -10,6 +10,7 @@ use tagweave_common::{Error, Result};
 use tagweave_pmix::{JobPlan, Part, check_set_name};
 
 use super::{BindTo, Launch, Options, Program};
+use crate::spelling;
 
 /// The command line of `tagweave run`.
 #[derive(clap::Args)]
@@ -48,7 +49,7 @@ impl Arguments {
             let rest = colon.map(|colon| part.words.split_off(colon));
             programs.push(part.into_program()?);
             let Some(rest) = rest else { break };
-            part = PartArguments::parse_from(&rest[1..]);
+            part = spelling::parse(rest.into_iter().skip(1));
         }
         Launch { programs, options: self.options }.run(registry)
     }
