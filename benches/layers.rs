@@ -71,7 +71,7 @@ fn matching(criterion: &mut Criterion) {
                 BenchmarkId::new(format!("unexpected {kind}"), depth),
                 |bencher| {
                     bencher.iter(|| {
-                        (0..depth).for_each(|tag| unexpected.push(envelope(tag), tag));
+                        (0..depth).for_each(|tag| _ = unexpected.push(envelope(tag), tag));
                         shuffled(depth).for_each(|tag| {
                             assert_eq!(unexpected.take(&pattern(tag)), Some((envelope(tag), tag)))
                         });

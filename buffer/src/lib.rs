@@ -5,7 +5,11 @@
 
 #![allow(unsafe_code)]
 
+mod prefetch;
+
 use std::{ptr, slice};
+
+pub use prefetch::{prefetch_to_read, prefetch_to_write};
 
 /// Scattered memory that is read as one run of bytes.
 pub trait Pack {

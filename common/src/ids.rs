@@ -5,6 +5,8 @@ use std::fmt;
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
+use crate::field;
+
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
         $(#[$doc])*
@@ -82,6 +84,13 @@ pub struct PeerId {
 }
 
 impl PeerId {
+    /// A copy, made one [`field`] at a time.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn by_fields(&self) -> Self {
+        Self { job: field(&self.job), index: field(&self.index) }
+    }
+
     /// Whether a name that came over a wire could be a real one. Tables are sized by it.
     pub fn is_plausible(self) -> bool {
         self.index < 1 << 24

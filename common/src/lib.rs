@@ -27,4 +27,6 @@ pub use provider::{
     Arm, Capabilities, Completion, Effort, Events, Fault, Found, Handle, Loss, Notice, Peer,
     Properties, Provider, Received, RecvOp, SendMode, SendOp, Sent, Status, Token,
 };
-pub use tagweave_buffer::{Pack, RecvBuffer, SendBuffer, Unpack, copy, field};
+pub use tagweave_buffer::{
+    Pack, RecvBuffer, SendBuffer, Unpack, copy, field, prefetch_to_read, prefetch_to_write,
+};

@@ -207,12 +207,13 @@ impl Protocol {
 
     #[inline(never)]
     fn store_whole_message(&mut self, peer: PeerId, header: Header, body: &[u8]) -> Flow {
-        let mut bytes = [0; INLINE];
-        let Some(inline) = bytes.get_mut(..body.len()) else {
+        if body.len() > INLINE {
             return self.begin_eager(peer, header, None, body);
-        };
-        copy(inline, body);
-        self.keep(peer, header, Payload::Inline(bytes));
+        }
+        // Filled in place: moving bytes that have just been stored piecemeal would stall.
+        if let Payload::Inline(bytes) = self.keep(peer, header, Payload::Inline([0; INLINE])) {
+            copy(&mut bytes[..body.len()], body);
+        }
         Flow::More
     }
 
@@ -343,12 +344,17 @@ impl Protocol {
     }
 
     #[inline(always)]
-    fn keep(&mut self, peer: PeerId, header: Header, payload: Payload) {
+    fn keep(&mut self, peer: PeerId, header: Header, payload: Payload) -> &mut Payload {
         self.pool.hold(header.len());
-        self.unexpected.push(header.envelope(), Message { len: header.len(), payload });
-        if self.pool.is_overdrawn()
-            && self.peers.get(peer).is_some_and(|state| state.account.is_overdrawn())
-        {
+        if self.pool.is_overdrawn() {
+            self.reject_if_overdrawn(peer);
+        }
+        &mut self.unexpected.push(header.envelope(), Message { len: header.len(), payload }).payload
+    }
+
+    #[cold]
+    fn reject_if_overdrawn(&mut self, peer: PeerId) {
+        if self.peers.get(peer).is_some_and(|state| state.account.is_overdrawn()) {
             self.reject(
                 peer,
                 "more than its credit (all ranks need one `pml_base_unexpected_budget`)",

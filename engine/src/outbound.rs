@@ -56,7 +56,7 @@ impl PeerState {
 fn parts(SendOp { peer, envelope, buffer, .. }: &SendOp) -> (PeerId, Envelope, SendBuffer) {
     let Envelope { cid, source, tag } = envelope;
     (
-        PeerId { job: field(&peer.job), index: field(&peer.index) },
+        peer.by_fields(),
         Envelope { cid: field(cid), source: field(source), tag: field(tag) },
         buffer.by_fields(),
     )

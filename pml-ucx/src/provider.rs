@@ -88,8 +88,12 @@ impl UcxProvider {
     }
 
     /// Once a peer is gone, a new receive may match the first part of its last message.
-    #[inline]
-    fn checked(&mut self, received: Result<Received, Fault>) -> Result<Received, Fault> {
+    #[inline(never)]
+    fn checked(
+        &mut self,
+        receive: impl FnOnce(&Worker) -> Result<Received, Fault>,
+    ) -> Result<Received, Fault> {
+        let received = receive(&self.worker);
         if self.losses.any_gone()
             && let Ok(Received::Posted(handle)) = received
         {
@@ -260,7 +264,10 @@ impl Provider for UcxProvider {
     }
 
     fn receive(&mut self, receive: &RecvOp) -> Result<Received, Fault> {
-        self.checked(self.worker.receive(receive))
+        if self.losses.any_gone() {
+            return self.checked(|worker| worker.receive(receive));
+        }
+        self.worker.receive(receive)
     }
 
     fn probe(&mut self, pattern: &Pattern, _: Option<PeerId>) -> Result<Option<Status>, Fault> {
@@ -277,7 +284,7 @@ impl Provider for UcxProvider {
         buffer: RecvBuffer,
         token: Token,
     ) -> Result<Received, Fault> {
-        self.checked(self.worker.receive_claimed(message, buffer, token))
+        self.checked(|worker| worker.receive_claimed(message, buffer, token))
     }
 
     fn cancel(&mut self, receive: Handle, token: Token) {

@@ -83,15 +83,15 @@ impl<T> List<T> {
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, value: T) -> Serial {
+    pub(super) fn push(&mut self, value: T) -> (Serial, &mut T) {
         while self.nodes.len() == self.nodes.capacity() {
             self.squeeze();
         }
         let serial = self.next_serial;
-        self.nodes.push(Node { serial, value });
+        let node = self.nodes.push_mut(Node { serial, value });
         self.next_serial += 1;
         self.len += 1;
-        Serial(serial)
+        (Serial(serial), &mut node.value)
     }
 
     #[inline(always)]
@@ -104,8 +104,11 @@ impl<T> List<T> {
             return;
         }
         self.nodes[position].serial |= GONE;
-        while !self.holds(self.start) {
+        if position == self.start {
             self.start += 1;
+            while !self.holds(self.start) {
+                self.start += 1;
+            }
         }
     }
 

@@ -102,7 +102,7 @@ impl<T: Copy> Posted<T> {
     /// Adds a receive, behind all others.
     #[inline(always)]
     pub fn push(&mut self, pattern: &Pattern, receive: T) -> Serial {
-        self.list.push((Key::of_pattern(pattern), receive))
+        self.list.push((Key::of_pattern(pattern), receive)).0
     }
 
     /// Takes out the oldest receive that accepts `envelope`.
@@ -176,8 +176,8 @@ impl<T: Copy> Unexpected<T> {
 
     /// Adds a message, behind all others.
     #[inline(always)]
-    pub fn push(&mut self, envelope: Envelope, message: T) {
-        self.list.push((envelope, message));
+    pub fn push(&mut self, envelope: Envelope, message: T) -> &mut T {
+        &mut self.list.push((envelope, message)).1.1
     }
 
     /// The oldest message that `pattern` accepts.

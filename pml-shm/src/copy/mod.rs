@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use tagweave_common::SendBuffer;
 
-pub(crate) use self::processor::{OVERWRITE_FROM, overwrite, prefetch_to_read, prefetch_to_write};
+pub(crate) use self::processor::{OVERWRITE_FROM, overwrite};
 
 /// Each piece costs its reader a cache miss on a slot, and no piece is read before it is whole.
 pub(crate) const SHORTEST_PIECE: usize = 8 << 10;

@@ -1,34 +1,10 @@
-//! The instructions for moving cache lines between cores. Elsewhere than on x86-64 and AArch64,
-//! plain copies stand in.
+//! The instructions for moving cache lines between cores. Elsewhere than on x86-64, plain copies
+//! stand in.
 
 #![allow(unsafe_code)]
 
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[cfg(target_arch = "x86_64")]
 use std::arch::asm;
-
-/// Starts to fetch the cache line at `address`.
-#[inline(always)]
-pub(crate) fn prefetch_to_read<T>(address: *const T) {
-    // SAFETY: a prefetch is a hint, and never faults.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("prefetcht0 [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-        #[cfg(target_arch = "aarch64")]
-        asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-    }
-}
-
-/// Starts to take the cache line at `address` away from other cores.
-#[inline(always)]
-pub(crate) fn prefetch_to_write<T>(address: *const T) {
-    // SAFETY: a prefetch is a hint, and never faults.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-        #[cfg(target_arch = "aarch64")]
-        asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-    }
-}
 
 /// Below this length [`overwrite`] is a plain copy: its instruction is slow to start.
 pub(crate) const OVERWRITE_FROM: usize = 512;

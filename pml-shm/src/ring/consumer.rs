@@ -4,12 +4,12 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use tagweave_common::{Arm, Loss, PeerId};
+use tagweave_common::{Arm, Loss, PeerId, prefetch_to_read};
 use tagweave_engine::{Flow, Sink};
 
 use super::shuttles::Place;
 use super::{LINE, Memory, Shuttles, Word, answer, ask};
-use crate::copy::{self, Meter, prefetch_to_read};
+use crate::copy::{self, Meter};
 
 pub(crate) struct Consumer<M> {
     memory: M,

@@ -4,7 +4,7 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use tagweave_common::{Arm, copy};
+use tagweave_common::{Arm, copy, prefetch_to_write};
 use tagweave_engine::{Frame, Header};
 
 use super::shuttles::Place;
@@ -145,7 +145,7 @@ impl<M: Memory> Producer<M> {
         if self.finds(|ring| ring.room() >= ahead + len) {
             for offset in (ahead..ahead + len).step_by(LINE as usize) {
                 let start = self.data.wrapping_add(offset) & (self.memory.data_len() - 1);
-                self.memory.with_data(start, 0, |line| copy::prefetch_to_write(line));
+                self.memory.with_data(start, 0, |line| prefetch_to_write(line));
             }
         }
     }
@@ -173,7 +173,7 @@ impl<M: Memory> Producer<M> {
         self.slots = slot.wrapping_add(1);
         // Pairs with the acquire in `Consumer::has_frames`.
         self.memory.stamp(slot).store(self.slots, Release);
-        copy::prefetch_to_write(self.memory.stamp(slot.wrapping_add(AHEAD)));
+        prefetch_to_write(self.memory.stamp(slot.wrapping_add(AHEAD)));
         answer::<M>(&self.memory.control().wants_frames, wake);
     }
 

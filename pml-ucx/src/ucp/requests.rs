@@ -8,6 +8,7 @@ use std::ptr::{self, NonNull};
 
 use tagweave_common::{
     Completion, Envelope, Fault, Handle, MatchBits, PeerId, SendBuffer, Status, Token,
+    prefetch_to_write,
 };
 use tagweave_ucx_sys as sys;
 
@@ -17,6 +18,8 @@ use crate::LAYOUT;
 
 const SLOTS_PER_CHUNK: usize = 64;
 const CACHE_LINE: usize = 64;
+/// The lines that a receive touches: UCX's part of a request, and the start of ours.
+const WARM_LINES: usize = 5;
 /// The length in a receive's [`sys::ucp_tag_recv_info_t`] until a message matches it.
 const UNMATCHED: usize = usize::MAX;
 
@@ -138,6 +141,13 @@ impl Requests {
         Some(Transfer { handle: slot.handle(), token, peer, message })
     }
 
+    /// Starts to fetch the request that will be taken next. Where many are in use, it is cold.
+    #[inline(always)]
+    pub fn warm_next(&self) {
+        let last = self.free.get().cast::<u8>().wrapping_add(CACHE_LINE / 2);
+        (0..WARM_LINES).for_each(|line| prefetch_to_write(last.wrapping_sub(line * CACHE_LINE)));
+    }
+
     /// Marks a receive that is about to start as matched by nothing.
     #[inline]
     pub fn clear_info(&self, slot: &Slot) {
@@ -247,6 +257,16 @@ impl Drop for Requests {
 }
 
 impl Slot {
+    /// How a receive ended while it was [`Stage::Starting`].
+    #[inline(always)]
+    pub fn ending(&self) -> Result<Status, Fault> {
+        // SAFETY: nothing sets the cell during this call.
+        match unsafe { &*self.outcome.as_ptr() } {
+            Ok(status) => Ok(status.by_fields()),
+            Err(fault) => Err(*fault),
+        }
+    }
+
     #[inline]
     pub fn handle(&self) -> Handle {
         Handle(self.index.into())

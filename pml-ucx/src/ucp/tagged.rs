@@ -53,10 +53,11 @@ impl Endpoint {
 }
 
 impl Worker {
-    #[inline]
+    #[inline(always)]
     pub fn receive(&self, receive: &RecvOp) -> Result<Received, Fault> {
         let selector = LAYOUT.select(&receive.pattern);
-        let &RecvOp { ref buffer, token, peer, patience, .. } = receive;
+        let &RecvOp { ref buffer, token, ref peer, patience, .. } = receive;
+        let peer = peer.as_ref().map(PeerId::by_fields);
         self.start_receive(buffer.by_fields(), token, peer, patience, |data, count, params| {
             let (bits, mask) = (selector.bits.0, selector.compare);
             // SAFETY: `start_receive` passes a buffer and a slot that are ours until it ends.
@@ -145,7 +146,7 @@ impl Worker {
         self.requests.finished.borrow_mut().clear();
     }
 
-    #[inline]
+    #[inline(always)]
     fn start_receive(
         &self,
         mut buffer: RecvBuffer,
@@ -156,6 +157,9 @@ impl Worker {
     ) -> Result<Received, Fault> {
         self.receives.set(self.receives.get() + 1);
         let slot = self.requests.take();
+        if patience == 0 {
+            self.requests.warm_next();
+        }
         slot.stage.set(Stage::Starting);
         slot.token.set(token);
         slot.peer.set(peer);
@@ -178,7 +182,7 @@ impl Worker {
             (0..patience).any(|_| self.progress());
         }
         if slot.stage.get() == Stage::Idle {
-            return slot.outcome.get().map(Received::Done);
+            return slot.ending().map(Received::Done);
         }
         slot.stage.set(Stage::Receiving);
         Ok(Received::Posted(slot.handle()))

@@ -5,7 +5,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use tagweave_common::LocalCid;
+use tagweave_common::{LocalCid, prefetch_to_write};
 
 use super::OpId;
 use super::operations::{Kind, Operation, Owner};
@@ -40,6 +40,7 @@ impl Table {
         };
         *entry = operation;
         self.vacant = next;
+        prefetch_to_write(self.entries.as_ptr().wrapping_add(next.index()));
         if next.index() == self.entries.len() {
             self.grow();
         }
