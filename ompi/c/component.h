@@ -46,12 +46,22 @@ typedef struct request {
     /* One for the program's handle, and one for each operation that has not ended. */
     volatile int32_t holds;
     uint32_t operation;
-    /* The peer whose loss ended the operation, if `has_lost`. */
+    bool has_cursor, has_lost;
+    /* The peer whose loss ended the operation, if `has_lost`. Most requests touch nothing from
+     * here on, which keeps more of them in the cache. */
     struct peer lost;
-    bool has_lost;
+    /* Only in a persistent request. */
     struct transfer transfer;
     struct cursor cursor;
 } request_t;
+
+/* Starts to fetch what is always touched. Where thousands are in use, it is in a far cache. */
+static inline void request_warm(const request_t *request) {
+    __builtin_prefetch(&request->base.req_ompi.super, 1);
+    __builtin_prefetch(&request->base.req_ompi.req_status, 1);
+    __builtin_prefetch(&request->base.req_ompi.req_complete_cb, 1);
+    __builtin_prefetch((const void *)&request->holds, 1);
+}
 
 /* component.c */
 struct peer peer_of(opal_process_name_t name);
@@ -67,7 +77,7 @@ void set_status(ompi_status_public_t *status, const struct outcome *outcome);
 int requests_open(void);
 void requests_close(void);
 request_t *request_new(ompi_communicator_t *comm, bool persistent);
-void request_start(request_t *request, void *claimed);
+void request_start(request_t *request, const struct transfer *transfer, void *claimed);
 void request_adopt(request_t *request, const struct outcome *outcome);
 int request_start_all(size_t count, ompi_request_t **requests);
 int request_free(ompi_request_t **handle);

@@ -98,8 +98,8 @@ static inline bool is_plain(struct call call) {
 }
 
 /* `cursor` and `convertor` are touched only if the call is not plain. */
-static ALWAYS_INLINE void describe(struct transfer *transfer, struct call call, struct cursor *cursor,
-                            opal_convertor_t *convertor) {
+static ALWAYS_INLINE void describe(struct transfer *transfer, struct call call,
+                                   struct cursor *cursor, opal_convertor_t *convertor) {
     opal_datatype_t *type = &call.type->super;
     *transfer = (struct transfer){
         .address = {COMM_INDEX(call.comm), call.rank, call.tag},
@@ -154,13 +154,17 @@ static ALWAYS_INLINE int block(struct call call, void *claimed, ompi_status_publ
     return error_class(outcome.verdict, transfer.address.comm);
 }
 
-static ALWAYS_INLINE request_t *prepare(struct call call, bool persistent, ompi_request_t **handle) {
-    request_t *request = request_new(call.comm, persistent);
+/* Without `transfer`, the request is persistent and keeps its own. */
+static ALWAYS_INLINE request_t *prepare(struct call call, struct transfer *transfer,
+                                        ompi_request_t **handle) {
+    request_t *request = request_new(call.comm, !transfer);
     if (OPAL_UNLIKELY(!request)) return NULL;
     mca_pml_base_request_t *base = &request->base;
-    describe(&request->transfer, call, &request->cursor, &base->req_convertor);
+    if (!transfer) transfer = &request->transfer;
+    describe(transfer, call, &request->cursor, &base->req_convertor);
+    request->has_cursor = transfer->cursor != NULL;
     /* The program may free the datatype at once, and a convertor goes on reading it. */
-    if (OPAL_UNLIKELY(request->transfer.cursor)) {
+    if (OPAL_UNLIKELY(request->has_cursor)) {
         base->req_datatype = call.type;
         OBJ_RETAIN(call.type);
     }
@@ -172,9 +176,10 @@ static ALWAYS_INLINE request_t *prepare(struct call call, bool persistent, ompi_
 }
 
 static ALWAYS_INLINE int start(struct call call, void *claimed, ompi_request_t **handle) {
-    request_t *request = prepare(call, false, handle);
+    struct transfer transfer;
+    request_t *request = prepare(call, &transfer, handle);
     if (OPAL_UNLIKELY(!request)) return OMPI_ERR_OUT_OF_RESOURCE;
-    request_start(request, claimed);
+    request_start(request, &transfer, claimed);
     return OMPI_SUCCESS;
 }
 
@@ -197,7 +202,7 @@ static int pml_isend(const void *buffer, size_t count, ompi_datatype_t *type, in
         *handle = &ompi_request_empty;
         return OMPI_SUCCESS;
     }
-    request_t *request = prepare(call, false, handle);
+    request_t *request = prepare(call, &transfer, handle);
     if (OPAL_UNLIKELY(!request)) ompi_rte_abort(1, "tagweave: no memory is left for a request");
     request->operation = operation;
     request_adopt(request, &outcome);
@@ -208,7 +213,7 @@ static int pml_isend_init(const void *buffer, size_t count, ompi_datatype_t *typ
                           int tag, mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
                           ompi_request_t **handle) {
     struct call call = {buffer, count, type, rank, tag, mode_of(mode), comm};
-    return prepare(call, true, handle) ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
+    return prepare(call, NULL, handle) ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
 }
 
 static int pml_recv(void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
@@ -224,7 +229,7 @@ static int pml_irecv(void *buffer, size_t count, ompi_datatype_t *type, int rank
 static int pml_irecv_init(void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
                           ompi_communicator_t *comm, ompi_request_t **handle) {
     struct call call = {buffer, count, type, rank, tag, MODE_RECEIVE, comm};
-    return prepare(call, true, handle) ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
+    return prepare(call, NULL, handle) ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
 }
 
 /* It blocks without `found`, and is a matched probe with `message`. */

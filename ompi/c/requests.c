@@ -10,8 +10,8 @@ static ALWAYS_INLINE void release(request_t *request) {
     if (OPAL_THREAD_ADD_FETCH32(&request->holds, -1) > 0) return;
     ompi_request_t *header = &request->base.req_ompi;
     ompi_communicator_t *comm = header->req_mpi_object.comm;
-    if (OPAL_UNLIKELY(request->transfer.cursor)) {
-        cursor_close(request->transfer.cursor);
+    if (OPAL_UNLIKELY(request->has_cursor)) {
+        cursor_close(&request->cursor);
         OBJ_RELEASE(request->base.req_datatype);
     }
     OMPI_REQUEST_FINI(header);
@@ -22,8 +22,9 @@ static ALWAYS_INLINE void release(request_t *request) {
 /* A program may still cancel a receive of its own, so a lost sender matters only once the program
  * collects the request. */
 static bool may_be_withdrawn(const request_t *request) {
-    return request->transfer.mode == MODE_RECEIVE && request->transfer.address.tag >= MPI_ANY_TAG &&
-           request->base.req_ompi.req_complete_cb == NULL;
+    const mca_pml_base_request_t *base = &request->base;
+    return base->req_type == MCA_PML_REQUEST_RECV && base->req_tag >= MPI_ANY_TAG &&
+           base->req_ompi.req_complete_cb == NULL;
 }
 
 static ALWAYS_INLINE void complete(request_t *request, const struct outcome *outcome, int error) {
@@ -49,7 +50,8 @@ bool bridge_try_succeed(request_t *request, int source, int tag, size_t len) {
 }
 
 void bridge_fail(request_t *request, const struct outcome *outcome) {
-    int error = error_class(outcome->verdict, request->transfer.address.comm);
+    int error =
+        error_class(outcome->verdict, COMM_INDEX(request->base.req_ompi.req_mpi_object.comm));
     some_request_has_failed |= error != MPI_SUCCESS;
     request->lost = outcome->lost;
     request->has_lost = outcome->verdict == VERDICT_LOST;
@@ -112,6 +114,7 @@ void requests_close(void) {
 ALWAYS_INLINE request_t *request_new(ompi_communicator_t *comm, bool persistent) {
     request_t *request = (request_t *)opal_free_list_get(&spare_requests);
     if (OPAL_UNLIKELY(!request)) return NULL;
+    request_warm((const request_t *)spare_requests.super.opal_lifo_head.data.item);
     ompi_request_t *header = &request->base.req_ompi;
     OMPI_REQUEST_INIT(header, persistent);
     OBJ_RETAIN(comm);
@@ -146,9 +149,9 @@ void request_adopt(request_t *request, const struct outcome *outcome) {
     }
 }
 
-ALWAYS_INLINE void request_start(request_t *request, void *claimed) {
+ALWAYS_INLINE void request_start(request_t *request, const struct transfer *transfer,
+                                 void *claimed) {
     struct outcome outcome;
-    const struct transfer *transfer = &request->transfer;
     if (transfer->mode == MODE_RECEIVE) {
         activate(request);
         tagweave_start_receive(transfer, claimed, request, &request->operation);
@@ -164,8 +167,8 @@ int request_start_all(size_t count, ompi_request_t **requests) {
     for (size_t i = 0; i < count; i++) {
         if (!requests[i] || requests[i]->req_type != OMPI_REQUEST_PML) continue;
         request_t *request = (request_t *)requests[i];
-        if (request->transfer.cursor) cursor_rewind(request->transfer.cursor);
-        request_start(request, NULL);
+        if (request->has_cursor) cursor_rewind(&request->cursor);
+        request_start(request, &request->transfer, NULL);
     }
     return OMPI_SUCCESS;
 }

@@ -3,6 +3,9 @@
  * by Open MPI as ever. */
 #include "component.h"
 
+/* How far ahead of the one that is being looked at a request is fetched. */
+enum { AHEAD = 8 };
+
 static ompi_request_fns_t stock;
 
 struct wait {
@@ -40,6 +43,7 @@ static bool all_are_over(void *argument) {
     struct wait *wait = argument;
     for (; wait->count > 0; wait->requests++, wait->count--) {
         ompi_request_t *request = *wait->requests;
+        if (wait->count > AHEAD) request_warm((const request_t *)wait->requests[AHEAD]);
         if (request->req_state == OMPI_REQUEST_INACTIVE) continue;
         if (request == &ompi_request_empty) {
             if (wait->frees) *wait->requests = MPI_REQUEST_NULL;
