@@ -95,7 +95,7 @@ class Suite:
     def parameters_are_listed(self) -> None:
         command = [str(self.mpi.tools / "ompi_info"), "--param", "pml", "tagweave", "--parsable"]
         listing = subprocess.check_output(command, env=self.mpi.environment({}), text=True)
-        Result(0, listing).says("pml_tagweave_pml_base_spin:value:400us").says("pml_tcp_if_include")
+        Result(0, listing).says("pml_tagweave_pml_base_spin:value:2ms").says("pml_tcp_if_include")
 
     def it_is_used_only_when_asked_for(self) -> None:
         result = self.brief({"pml": ""}).succeeded()
