@@ -176,7 +176,9 @@ impl Link for Shm {
 
     fn fetch(&mut self, peer: PeerId, address: usize, into: &mut [u8]) -> bool {
         let incoming = self.incoming.iter_mut().find(|incoming| incoming.peer == peer);
-        incoming.is_some_and(|incoming| incoming.reader.read(address, into))
+        incoming.is_some_and(|incoming| {
+            incoming.reader.read(address, into) && !incoming.ring.is_forsaken()
+        })
     }
 
     fn can_fetch(&self, peer: PeerId) -> bool {
@@ -209,7 +211,9 @@ impl Link for Shm {
                 .take_while(|_| incoming.read_rarely(&self.door, sink))
                 .for_each(drop);
         }
-        self.neighbours.remove(peer);
+        if let Some(ring) = self.neighbours.remove(peer).and_then(|neighbour| neighbour.ring) {
+            ring.forsake();
+        }
         self.note_blocked(peer, false);
         true
     }

@@ -60,7 +60,8 @@ pub trait Link: Send + Sized + 'static {
     fn poll(&mut self, effort: Effort, sink: &mut impl Sink) -> bool;
 
     /// Copies from `address` in a peer's memory without that peer's help, where the link
-    /// [can](Self::can_fetch). Returns whether all of `into` was filled.
+    /// [can](Self::can_fetch). Returns whether all of `into` was filled before the peer
+    /// [drained](Self::drain) this process, which fails its sends and frees their buffers.
     fn fetch(&mut self, _peer: PeerId, _address: usize, _into: &mut [u8]) -> bool {
         false
     }

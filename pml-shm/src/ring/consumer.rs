@@ -76,6 +76,13 @@ impl<M: Memory> Consumer<M> {
         if self.has_frames() { Arm::Busy } else { arm }
     }
 
+    /// Whether what has just been read from the sender's memory may be something else by now.
+    pub(crate) fn is_forsaken(&self) -> bool {
+        // Pairs with the one in `Producer::forsake`.
+        M::heavy_fence();
+        self.memory.control().forsaken.0.load(Relaxed) != 0
+    }
+
     pub(crate) fn stop_asking(&mut self) {
         self.memory.control().wants_frames.0.store(0, Relaxed);
     }

@@ -68,6 +68,8 @@ pub(crate) struct Control<W> {
     read: Apart<Read<W>>,
     wants_frames: Apart<W>,
     wants_room: Apart<W>,
+    /// Set once the sender has given the receiver up.
+    forsaken: Apart<W>,
 }
 
 /// What the receiver has finished with.

@@ -77,6 +77,13 @@ impl<M: Memory> Producer<M> {
         fits
     }
 
+    /// Tells the receiver that the buffers of unfinished sends may change from now on.
+    pub(crate) fn forsake(self) {
+        self.memory.control().forsaken.0.store(1, Relaxed);
+        // Pairs with the one in `Consumer::is_forsaken`.
+        M::heavy_fence();
+    }
+
     /// Asks to be woken when there is more room.
     pub(crate) fn ask_for_room(&mut self) -> Arm {
         let arm = ask::<M>(&self.memory.control().wants_room);
