@@ -153,6 +153,10 @@ pub fn variables(version: Version, context: &Context<'_>) -> Vec<(&'static str, 
     let mut variables = vec![("FI_UNIVERSE_SIZE", (2 * context.job_size as usize).max(64))];
     // Without a shared queue, `verbs;ofi_rxm` posts a buffer to a connection that it has just closed.
     variables.push(("FI_OFI_RXM_USE_SRX", 1));
+    if context.parameters.is_set(&EAGER_LIMIT) {
+        // `verbs;ofi_rxm` would cut messages into segments, and match those of a claimed one anew.
+        variables.push(("FI_OFI_RXM_SAR_LIMIT", 0));
+    }
     if version < Version(2, 0) {
         // A piece is sent only once its receive is posted, so a second rendezvous is wasted.
         variables.push(("FI_OFI_RXM_EAGER_LIMIT", LONGEST_PIECE));
