@@ -35,7 +35,7 @@ fn receive_alone(sender_gives_up: bool) -> Vec<Completion> {
     let pattern = Pattern { cid: LocalCid(0), source: None, tag: TagFilter::AnyUser };
     // SAFETY: so does the room.
     let buffer = unsafe { RecvBuffer::contiguous(room.as_mut_ptr(), LEN) };
-    receiver.receive(&RecvOp { pattern, peer: None, buffer, token }).unwrap();
+    receiver.receive(&RecvOp { pattern, peer: None, buffer, token, patience: 0 }).unwrap();
     poll(&mut receiver)
 }
 
