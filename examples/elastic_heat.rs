@@ -45,6 +45,9 @@ fn solve(
     steps: u64,
     monitors: &mut Vec<Communicator>,
 ) -> Result<()> {
+    if bubble.size() > SIDE {
+        return Err(Error::argument(format!("the plate has rows for {SIDE} ranks at most")));
+    }
     plate.catch_up(bubble)?;
     if bubble.rank() == Rank(0) {
         let version = set.version();

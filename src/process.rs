@@ -150,6 +150,13 @@ impl Process {
         orphans.push((operation, buffer));
     }
 
+    /// Frees the buffers of dropped requests that have ended.
+    pub(crate) fn release_orphans(&self) {
+        let mut orphans = self.orphans.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut core = self.pml.lock();
+        orphans.retain(|(operation, _)| core.take(*operation).is_none());
+    }
+
     /// Sees the sends of dropped requests out, at the end of a rank that has not failed.
     pub(crate) fn finish_orphans(&self) {
         let orphans = self.orphans.lock().unwrap_or_else(PoisonError::into_inner);

@@ -93,7 +93,10 @@ pub enum Role {
         died: Vec<PeerId>,
     },
     /// It has left.
-    Left,
+    Left {
+        /// Whether the program said so. If not, it may be on its way out with an error.
+        on_purpose: bool,
+    },
 }
 
 /// The details of an event of ours. It is of use only to those who hear it at once, and Open MPI's

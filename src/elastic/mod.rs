@@ -56,6 +56,8 @@ pub(crate) type Joined = HashMap<String, Weak<Communicator>>;
 pub struct ElasticSet {
     session: Session,
     name: String,
+    /// Without one, the set can still shrink.
+    lobby: Option<Arc<Lobby>>,
     state: State,
     version: Version,
     bubble: Option<Arc<Communicator>>,
@@ -95,6 +97,7 @@ impl Session {
         let set = ElasticSet {
             session: self.clone(),
             name: name.into(),
+            lobby: self.lobby().ok().cloned(),
             state,
             version: Version::of(&Plan::default(), process.placement.me),
             bubble: None,
@@ -148,7 +151,7 @@ impl ElasticSet {
             return Err(error.clone());
         }
         self.burst();
-        self.try_to_advance().inspect_err(|error| self.withdraw(State::Out(error.clone())))
+        self.try_to_advance().inspect_err(|error| self.withdraw(State::Out(error.clone()), false))
     }
 
     /// The version that this process has last moved to.
@@ -197,6 +200,7 @@ impl ElasticSet {
     /// Leaves the set and revokes the bubble, so that the others move on. It never waits.
     pub fn leave(mut self) {
         self.burst();
+        self.withdraw(State::Between, true);
     }
 
     /// The intercommunicator with the processes that [visit](Communicator::visit) this version, if
@@ -227,6 +231,7 @@ impl ElasticSet {
         self.departure(&plan).expect(&mut core);
         core.announce_retired();
         drop(core);
+        self.process().release_orphans();
 
         self.version = Version::of(&plan, seat.peer);
         let joined = self.version.joined.members().collect();
@@ -290,14 +295,14 @@ impl ElasticSet {
         self.visit.take().inspect(Communicator::revoke);
     }
 
-    fn withdraw(&mut self, state: State) {
+    fn withdraw(&mut self, state: State, on_purpose: bool) {
         self.bubble = None;
         self.burst();
         let pml = &self.session.0.process.pml;
         pml.lock().announce_retired();
         if let State::Member(plan) = std::mem::replace(&mut self.state, state) {
             self.departure(&plan).leave(pml);
-            self.report(Role::Left);
+            self.report(Role::Left { on_purpose });
         }
         self.lobby().inspect(|lobby| lobby.close_door(&self.name));
     }
@@ -316,9 +321,8 @@ impl ElasticSet {
         self.lobby().inspect(|lobby| lobby.client().report(&standing));
     }
 
-    /// Without one, a set can still shrink.
     fn lobby(&self) -> Option<&Lobby> {
-        self.session.lobby().ok().map(Arc::as_ref)
+        self.lobby.as_deref()
     }
 
     fn process(&self) -> &Process {
@@ -330,7 +334,7 @@ impl Drop for ElasticSet {
     fn drop(&mut self) {
         // A member that panics has not left but died, and the others will find it so.
         if !std::thread::panicking() {
-            self.withdraw(State::Between);
+            self.withdraw(State::Between, false);
         }
     }
 }

@@ -64,14 +64,14 @@ impl Hand {
     pub fn seat(&self) -> Option<(u64, u32)> {
         match self.standing.as_ref()?.role {
             Role::Member { version, rank, .. } => Some((version, rank)),
-            Role::Founding | Role::Left => None,
+            Role::Founding | Role::Left { .. } => None,
         }
     }
 
     pub fn state(&self) -> State {
         match self.standing.as_ref().map(|standing| &standing.role) {
             _ if self.attached => State::Attached,
-            Some(Role::Left) => State::Left,
+            Some(Role::Left { .. }) => State::Left,
             _ if self.deadline.is_some() || self.dismissal.is_some() => State::Leaving,
             Some(Role::Member { .. }) => State::Member,
             _ if self.set().is_some() => State::Joining,
@@ -81,7 +81,13 @@ impl Hand {
 
     /// Whether it can let others into its set, now or soon.
     fn holds_door(&self) -> bool {
-        self.standing.as_ref().map_or(self.admitted, |standing| standing.role != Role::Left)
+        (self.admitted || self.standing.is_some()) && self.state() != State::Left
+    }
+
+    /// Whether its set would have kept it, had it not failed.
+    pub fn was_to_stay(&self) -> bool {
+        let role = self.standing.as_ref().map(|standing| &standing.role);
+        role != Some(&Role::Left { on_purpose: true }) && self.deadline.is_none()
     }
 }
 

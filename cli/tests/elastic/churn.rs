@@ -48,9 +48,10 @@ fn resources_stay_flat(provider: &str, seed: u64, changes: usize) {
     println!("\n{provider}, change {WARM_UP}: {before:?}\n{provider}, change {changes}: {after:?}");
     churn.job.finish(0);
     assert_eq!((after.files, after.launcher_files), (before.files, before.launcher_files));
-    assert!(after.shared_maps <= before.shared_maps + 2);
-    assert!(after.heap_kib <= before.heap_kib + 512);
-    assert!(after.launcher_kib <= before.launcher_kib + 1024);
+    assert_eq!(after.shared_maps, before.shared_maps);
+    // A member remembers who has ended, and the PMIx library each client that it has had.
+    assert!(after.heap_kib <= before.heap_kib + 256);
+    assert!(after.launcher_kib <= before.launcher_kib + 256 + 5 * changes);
 }
 
 #[derive(Debug)]
@@ -104,7 +105,7 @@ impl Churn {
             0 => _ = self.grow(2),
             1 => {
                 // It must live to ask, so no other change may pick it.
-                self.pick().signal(member::GROW);
+                self.steady.remove(self.random.below(self.steady.len())).signal(member::GROW);
                 self.size += 1;
             }
             2 => {
@@ -135,14 +136,11 @@ impl Churn {
         self.job.command(&format!("shrink --id {} {options}", process.id)).exits(0);
     }
 
-    fn pick(&mut self) -> Process {
-        let mut order = self.random.order(self.steady.len()).into_iter();
-        self.steady.remove(order.find(|at| Some(self.steady[*at].id) != self.spared).unwrap())
-    }
-
     /// Picks a member that is to go, and to leave the set smaller by `loss`.
     fn doom(&mut self, loss: usize) -> Process {
-        let process = self.pick();
+        let mut order = self.random.order(self.steady.len()).into_iter();
+        let at = order.find(|at| Some(self.steady[*at].id) != self.spared).unwrap();
+        let process = self.steady.remove(at);
         self.size -= loss;
         self.doomed.push(process.id);
         process

@@ -15,17 +15,20 @@ pub const LEAVE: Signal = Signal::USR1;
 pub const GROW: Signal = Signal::USR2;
 /// Start a move, and die at some point of it.
 pub const DIE_MOVING: Signal = Signal::ALARM;
+/// Return an error from `main`.
+pub const FAIL: Signal = Signal::URG;
 /// Print the bytes of the heap that are in use.
 pub const WEIGH: Signal = Signal::WINCH;
 /// The file that ends the job.
 pub const STOP: &str = "stop";
 
 pub fn main() -> Result<()> {
-    let [leave, grow, die_moving, weigh] = [LEAVE, GROW, DIE_MOVING, WEIGH].map(|signal| {
-        let flag = Arc::new(AtomicBool::new(false));
-        signal_hook::flag::register(signal.as_raw(), flag.clone()).unwrap();
-        flag
-    });
+    let [leave, grow, die_moving, fail, weigh] =
+        [LEAVE, GROW, DIE_MOVING, FAIL, WEIGH].map(|signal| {
+            let flag = Arc::new(AtomicBool::new(false));
+            signal_hook::flag::register(signal.as_raw(), flag.clone()).unwrap();
+            flag
+        });
     let session = Session::open()?;
     session.on_error(|session, _| session.start_move("crew"));
     let mut set = session.join("crew")?;
@@ -37,6 +40,9 @@ pub fn main() -> Result<()> {
         while !set.has_changed() && !leave.load(Relaxed) {
             if fs::exists(STOP).unwrap() {
                 return Ok(());
+            }
+            if fail.load(Relaxed) {
+                return Err(Error::argument("it was told to fail"));
             }
             if grow.swap(false, Relaxed) {
                 set.grow(1)?;

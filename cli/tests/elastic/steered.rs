@@ -29,7 +29,9 @@ impl Process {
 impl Steered {
     /// Starts a job of `size` members, and waits for its first version.
     pub fn start(size: usize, options: &str) -> Self {
-        let mut job = Self(job(&format!("--elastic -n {size} {options}"), "member").start());
+        let job = job(&format!("--elastic -n {size} {options}"), "member");
+        // What glibc caches for each thread would count as in use.
+        let mut job = Self(job.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0").start());
         job.settle(size);
         job
     }
@@ -69,7 +71,10 @@ impl Steered {
     pub fn finish(self, status: i32) -> Job {
         fs::write(self.0.path(member::STOP), "").unwrap();
         let job = self.0.exits(status);
-        assert!(!job.stderr().contains("exited"), "a member has failed");
+        assert!(!job.stderr().contains("exited with status 101"), "a member has panicked");
+        let errors = job.stderr();
+        let mut errors = errors.lines().filter(|line| line.starts_with("Error: "));
+        assert_eq!(errors.find(|line| !line.ends_with("told to fail")), None);
         let (output, mut versions) = (job.stdout(), BTreeMap::new());
         for line in output.lines().filter_map(|line| line.strip_prefix("version ")) {
             let (number, content) = line.split_once(' ').unwrap();

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 
 use crate::steered::Steered;
 use crate::support::{Job, TAGWEAVE, tagweave, until};
-use crate::{KILLED, ROLE, job};
+use crate::{KILLED, ROLE, job, member};
 
 pub fn tests() -> Vec<Trial> {
     tests![
@@ -47,10 +47,10 @@ fn a_member_that_ignores_a_recall_is_killed_at_the_deadline_and_that_is_no_failu
 
 fn only_as_many_members_are_replaced_as_respawn_allows() {
     let mut job = Steered::start(3, "--respawn 1");
-    job.processes()[0].signal(Signal::KILL);
+    job.processes()[0].signal(member::FAIL);
     job.settle_without(3, &[0])[0].signal(Signal::KILL);
     job.settle(2);
-    let job = job.finish(KILLED).says("process 0 was killed by SIGKILL; process 3 replaces it");
+    let job = job.finish(KILLED).says("process 0 exited with status 1; process 3 replaces it");
     job.says("process 1 was killed by SIGKILL; the others go on");
 }
 

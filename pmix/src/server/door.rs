@@ -1,4 +1,4 @@
-//! Keeps stray connections from stalling the server.
+//! Keeps stray connections from stalling the server, and Nagle's algorithm from stalling its events.
 //!
 //! PMIx reads a new connection's greeting on its only thread, and would wait for it for ever.
 //! It offers no setting for that, so this finds its listening socket and sets the kernel's.
@@ -36,8 +36,9 @@ pub(super) fn listeners() -> Vec<RawFd> {
         .collect()
 }
 
-/// Sets both limits, which the connections that `listener` accepts inherit.
+/// Sets the options, which the connections that `listener` accepts inherit.
 pub(super) fn limit_waits(listener: RawFd) {
+    set(listener, libc::IPPROTO_TCP, libc::TCP_NODELAY, &(1 as c_int));
     set(listener, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, &SILENCE);
     set(listener, libc::SOL_SOCKET, libc::SO_RCVTIMEO, &PAUSE);
 }

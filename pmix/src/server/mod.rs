@@ -214,8 +214,9 @@ impl Server {
         Ok(variables)
     }
 
-    /// Tells the ranks that listen for it, now or later, that `rank` has ended.
-    pub fn announce(&self, job: &Namespace, rank: u32, ending: Ending<'_>) {
+    /// Tells the ranks that listen for it that `rank` has ended, and with `keep` also those that
+    /// connect later.
+    pub fn announce(&self, job: &Namespace, rank: u32, ending: Ending<'_>, keep: bool) {
         let (code, text) = match ending {
             Ending::Finished => (sys::PMIX_EVENT_PROC_TERMINATED, "has exited"),
             Ending::Killed(how) => (sys::PMIX_ERR_PROC_ABORTED_BY_SIG, how),
@@ -225,6 +226,7 @@ impl Server {
             Info::new(sys::PMIX_EVENT_AFFECTED_PROC, Value::Proc(job.proc(rank))),
             Info::new(sys::PMIX_EVENT_TEXT_MESSAGE, Value::text(text)),
         ];
+        details.extend((!keep).then(|| Info::flag(sys::PMIX_EVENT_DO_NOT_CACHE)));
         if ending == Ending::Finished {
             // Open MPI's catch-all handler takes any event for a reason to abort.
             details.push(Info::flag(sys::PMIX_EVENT_NON_DEFAULT));

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, OsStr, OsString, c_void};
 use std::os::unix::ffi::OsStrExt;
+use std::ptr;
 
 use tagweave_pmix_sys as sys;
 
@@ -27,22 +28,24 @@ impl SpawnReply {
         Self { done, data }
     }
 
-    /// Says that the processes are running as `job`.
-    pub fn started(mut self, job: &Namespace) {
-        self.send(SUCCESS, &job.0);
+    /// Says that the processes are running. A client that is told their `job` keeps some 60 KB
+    /// about it for ever.
+    pub fn started(mut self, job: Option<&Namespace>) {
+        self.send(SUCCESS, job);
     }
 
-    fn send(&mut self, status: sys::pmix_status_t, job: &CStr) {
+    fn send(&mut self, status: sys::pmix_status_t, job: Option<&Namespace>) {
         if let Some(done) = self.done.take() {
+            let name = job.map_or(ptr::null_mut(), |job| job.0.as_ptr().cast_mut());
             // SAFETY: this is the upcall's one answer, and PMIx copies the name.
-            unsafe { done(status, job.as_ptr().cast_mut(), self.data) };
+            unsafe { done(status, name, self.data) };
         }
     }
 }
 
 impl Drop for SpawnReply {
     fn drop(&mut self) {
-        self.send(sys::PMIX_ERR_JOB_FAILED_TO_LAUNCH, c"");
+        self.send(sys::PMIX_ERR_JOB_FAILED_TO_LAUNCH, None);
     }
 }
 

@@ -28,7 +28,7 @@ impl Supervisor {
                 };
                 self.roster.detached(number);
                 if let Some(hand) = self.crew.0.remove(&number) {
-                    self.server.announce(&hand.job, hand.rank, ending);
+                    self.announce(&hand.job, hand.rank, ending);
                     self.server.deregister(&hand.job);
                 }
             }
@@ -194,7 +194,7 @@ impl Supervisor {
 
     /// Starts a process in place of one that has failed, if that is wanted and can help.
     pub(super) fn replace(&mut self, dead: &Hand, failure: &Failure) -> Option<u32> {
-        let stays = matches!(dead.state(), State::Member | State::Joining);
+        let stays = dead.was_to_stay();
         let set = dead.set().filter(|set| self.respawns > 0 && stays && self.crew.is_open(set))?;
         let launched = self.launch(self.recruits(dead, set, 1, true));
         let number = launched.map_err(|why| self.output.remark(&why)).ok()?.1[0];

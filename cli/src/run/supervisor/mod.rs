@@ -223,9 +223,16 @@ impl Supervisor {
         }
     }
 
+    /// Of those that connect later, only the rank's own job could wait for it.
+    fn announce(&self, job: &Namespace, rank: u32, ending: Ending<'_>) {
+        let is_starting = |hand: &Hand| hand.job == *job && hand.standing.is_none();
+        let keep = *job == self.job || self.crew.0.values().any(is_starting);
+        self.server.announce(job, rank, ending, keep);
+    }
+
     fn announce_finished(&mut self) {
-        for (job, rank) in self.finished.drain(..) {
-            self.server.announce(&job, rank, Ending::Finished);
+        for (job, rank) in std::mem::take(&mut self.finished) {
+            self.announce(&job, rank, Ending::Finished);
         }
     }
 
@@ -307,7 +314,11 @@ impl Supervisor {
             }
             Report::Stands(standing) => self.note_standing(rank, standing),
             Report::Spawns(command, reply) => match self.launch(command) {
-                Ok((job, _)) => reply.started(&job),
+                // Newcomers introduce themselves.
+                Ok((_, numbers)) if self.crew.0[&numbers[0]].errand.is_some() => {
+                    reply.started(None)
+                }
+                Ok((job, _)) => reply.started(Some(&job)),
                 Err(why) => self.output.remark(&format!("for process {rank}: {why}")),
             },
         }
@@ -332,7 +343,7 @@ impl Supervisor {
     fn note_exit(&mut self, number: u32, exit: Exit) {
         let mut hand = self.crew.0.remove(&number).expect("a process ends once");
         match (self.roster.ended(number, exit), hand.dismissal) {
-            (Some(_), Some(why)) => self.server.announce(&hand.job, hand.rank, Ending::Killed(why)),
+            (Some(_), Some(why)) => self.announce(&hand.job, hand.rank, Ending::Killed(why)),
             (Some(failure), None) => match self.replace(&hand, &failure) {
                 Some(heir) => {
                     let outlook = format!("process {heir} replaces it");
@@ -384,7 +395,7 @@ impl Supervisor {
         let Failure { rank: number, how, killed, .. } = failure;
         self.output.remark(&format!("{} {number} {how}; {outlook}", self.noun()));
         let ending = if *killed { Ending::Killed(how) } else { Ending::Failed(how) };
-        self.server.announce(job, rank, ending);
+        self.announce(job, rank, ending);
     }
 
     /// In an elastic job, ranks change and the launcher's numbers do not.
