@@ -7,6 +7,7 @@ use crate::PeerId;
 pub struct PeerMap<T> {
     /// Most peers are of one job, whose entries are at hand. It is empty only if all are.
     first: Job<T>,
+    /// In the order of their ids. A set that has grown can have a job for each member.
     others: Vec<Job<T>>,
 }
 
@@ -52,7 +53,8 @@ impl<T> PeerMap<T> {
         if self.is_empty() {
             self.first.id = peer.job;
         } else if self.job_mut(peer.job).is_none() {
-            self.others.push(Job::new(peer.job));
+            let position = self.others.partition_point(|job| job.id < peer.job);
+            self.others.insert(position, Job::new(peer.job));
         }
         let (job, index) =
             (self.job_mut(peer.job).expect("it has just been added"), peer.index as usize);
@@ -113,6 +115,6 @@ impl<T> PeerMap<T> {
     #[inline(always)]
     fn position(&self, id: u32) -> Option<usize> {
         std::hint::cold_path();
-        self.others.iter().position(|job| job.id == id)
+        self.others.binary_search_by_key(&id, |job| job.id).ok()
     }
 }

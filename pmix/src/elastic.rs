@@ -46,9 +46,22 @@ pub struct Errand {
     pub replaces: bool,
 }
 
+impl Spawn {
+    /// The errand that its processes are given.
+    pub fn errand(&self) -> Option<Errand> {
+        Errand::read(|wanted| {
+            self.variables.iter().rfind(|(name, _)| name == wanted).map(|(_, value)| value.clone())
+        })
+    }
+}
+
 impl Errand {
-    /// The errand in the environment that `variable` reads.
-    pub fn read(variable: impl Fn(&str) -> Option<OsString>) -> Option<Self> {
+    /// The errand of this process.
+    pub fn own() -> Option<Self> {
+        Self::read(|name| std::env::var_os(name))
+    }
+
+    fn read(variable: impl Fn(&str) -> Option<OsString>) -> Option<Self> {
         let set = variable(JOINS)?.into_string().ok()?;
         Some(Self { set, replaces: variable(REPLACES).is_some() })
     }

@@ -31,7 +31,7 @@ impl Move<'_> {
     /// Answers the roll call with a farewell, which is all that a member that leaves has to do.
     pub fn leave(&self, pml: &Pml) {
         self.announce(pml, &Answer::Leaving);
-        pml.lock().discard_letters(self.key("roll call"));
+        Self::conclude(pml, self.key("roll call"));
     }
 
     /// Whether another member has answered the roll call.
@@ -70,12 +70,15 @@ impl Move<'_> {
                 plan = theirs;
             }
         }
-        // The caller may go and compute next, so its own turn must have left first.
-        pml.wait(|core| (!core.is_sending_letter(turns)).then_some(()));
-        let mut core = pml.lock();
-        core.discard_letters(roll_call);
-        core.discard_letters(turns);
+        pml.lock().discard_letters(roll_call);
+        Self::conclude(pml, turns);
         Ok((plan, answers))
+    }
+
+    /// The caller may go and compute next, so its own letters must have left first.
+    fn conclude(pml: &Pml, key: u64) {
+        pml.wait(|core| (!core.is_sending_letter(key)).then_some(()));
+        pml.lock().discard_letters(key);
     }
 
     fn key(&self, phase: &str) -> u64 {

@@ -91,7 +91,7 @@ impl Session {
         if process.joined().contains_key(name) {
             return Err(Error::argument(format_args!("this process has joined `{name}` before")));
         }
-        let errand = Errand::read(|name| env::var_os(name)).filter(|errand| errand.set == name);
+        let errand = Errand::own().filter(|errand| errand.set == name);
         let state = if errand.is_some() { State::Between } else { self.found(name)? };
         process.joined().insert(name.into(), Weak::new());
         let set = ElasticSet {
@@ -197,7 +197,8 @@ impl ElasticSet {
         asked
     }
 
-    /// Leaves the set and revokes the bubble, so that the others move on. It never waits.
+    /// Leaves the set and revokes the bubble, so that the others move on. As a short send does,
+    /// it may wait for a member to make some call, but never for its move.
     pub fn leave(mut self) {
         self.burst();
         self.withdraw(State::Between, true);

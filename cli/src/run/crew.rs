@@ -21,6 +21,9 @@ pub(super) struct Hand {
     pub command: Rc<Spawn>,
     /// The set that it was started to join.
     pub errand: Option<Errand>,
+    pub connected: bool,
+    /// Whether its job must stay registered with PMIx even after its end.
+    pub keeps_job: bool,
     pub standing: Option<Standing>,
     /// Whether a member has said that it is let in, which can come before its own word.
     pub admitted: bool,
@@ -36,16 +39,14 @@ pub(super) struct Hand {
 
 impl Hand {
     pub fn new(job: &Namespace, rank: u32, pid: Pid, command: &Rc<Spawn>) -> Self {
-        let variable = |wanted: &str| {
-            let mut variables = command.variables.iter();
-            variables.rfind(|(name, _)| name == wanted).map(|(_, value)| value.clone())
-        };
         Self {
             job: job.clone(),
             rank,
             pid,
             command: command.clone(),
-            errand: Errand::read(variable),
+            errand: command.errand(),
+            connected: false,
+            keeps_job: false,
             standing: None,
             admitted: false,
             attached: false,
@@ -96,6 +97,10 @@ impl Crew {
         // No number is below its rank, and in the first job they are equal.
         let mut hands = self.0.range(rank..);
         hands.find(|(_, hand)| hand.rank == rank && hand.job == *job).map(|(number, _)| *number)
+    }
+
+    pub fn of_job(&mut self, job: &Namespace) -> impl Iterator<Item = &mut Hand> {
+        self.0.values_mut().filter(move |hand| hand.job == *job)
     }
 
     pub fn of_set<'a>(&'a self, set: &'a str) -> impl Iterator<Item = (u32, &'a Hand)> {

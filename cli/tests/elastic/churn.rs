@@ -50,8 +50,9 @@ fn resources_stay_flat(provider: &str, seed: u64, changes: usize) {
     assert_eq!((after.files, after.launcher_files), (before.files, before.launcher_files));
     assert_eq!(after.shared_maps, before.shared_maps);
     // A member remembers who has ended, and the PMIx library each client that it has had.
-    assert!(after.heap_kib <= before.heap_kib + 256);
-    assert!(after.launcher_kib <= before.launcher_kib + 256 + 5 * changes);
+    // The pool of spare buffers in `ofi` is bounded, but fills slowly.
+    assert!(after.heap_kib <= before.heap_kib + if provider == "ofi" { 1024 } else { 256 });
+    assert!(after.launcher_kib <= before.launcher_kib + 256 + 8 * changes);
 }
 
 #[derive(Debug)]

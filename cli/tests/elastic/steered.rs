@@ -2,12 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde::Deserialize;
 
 use crate::support::{Job, tagweave, until};
 use crate::{job, member};
+
+/// Short of the deadline for any wait, so that the failure can show the processes.
+const STUCK: Duration = Duration::from_secs(60);
 
 pub struct Steered(pub Job);
 
@@ -55,9 +59,10 @@ impl Steered {
     /// As [`settle`](Self::settle), and none of them may have an id in `gone`.
     #[track_caller]
     pub fn settle_without(&mut self, size: usize, gone: &[u32]) -> Vec<Process> {
-        let mut all = Vec::new();
+        let (mut all, start) = (Vec::new(), Instant::now());
         until(&format!("the job has settled at {size} members"), || {
             all = self.processes();
+            assert!(start.elapsed() < STUCK, "{size} members were expected, and not {all:#?}");
             let is_settled = |one: &Process| {
                 one.state == "member" && one.version == all[0].version && !gone.contains(&one.id)
             };

@@ -29,7 +29,7 @@ impl Supervisor {
                 self.roster.detached(number);
                 if let Some(hand) = self.crew.0.remove(&number) {
                     self.announce(&hand.job, hand.rank, ending);
-                    self.server.deregister(&hand.job);
+                    self.release(&hand);
                 }
             }
         }
@@ -42,7 +42,7 @@ impl Supervisor {
             Request::Grow { set, count } => {
                 let set = self.crew.choose_set(set)?;
                 let (_, model) = self.crew.of_set(&set).next().expect("the set has a process");
-                self.launch(self.recruits(model, &set, count, false))?.1
+                self.launch(self.recruits(model, &set, count, false))?
             }
             Request::Shrink { set, whom, deadline } => self.recall(set, whom, deadline)?,
             Request::Attach { pid, program } => vec![self.attach(pid, program, &mut variables)?],
@@ -51,37 +51,44 @@ impl Supervisor {
         Ok(Reply { processes: processes.collect(), variables })
     }
 
-    /// Starts a further job. Returns its name and the numbers of its processes.
-    pub(super) fn launch(&mut self, command: Spawn) -> Result<(Namespace, Vec<u32>), String> {
-        let (job, plan) = self.register(command.count)?;
-        let (command, mut numbers) = (Rc::new(command), Vec::new());
-        for rank in 0..command.count {
-            let variables = self.server.environment(&job, &plan, rank).map_err(|e| e.to_string());
-            let started = variables.and_then(|variables| {
-                self.start_process(&job, rank, &command, variables)
-                    .map_err(|cause| spawn::failure(rank, &command.file, &cause).how)
-            });
-            match started {
-                Ok(number) => numbers.push(number),
-                Err(why) => {
-                    // They would wait for the rest of their job.
-                    numbers.into_iter().for_each(|number| self.dismiss(number, "was not needed"));
-                    self.release_if_ended(&job);
-                    return Err(why);
-                }
-            }
+    /// Starts further processes, and returns their numbers. Each newcomer to a set is a job of its
+    /// own, so that it waits for no other to start, and does not fail with one.
+    pub(super) fn launch(&mut self, command: Spawn) -> Result<Vec<u32>, String> {
+        self.require_room(command.count)?;
+        let size = if command.errand().is_some() { 1 } else { command.count };
+        let (command, first) = (Rc::new(command), self.roster.next_number());
+        let outcome = (0..command.count / size).try_for_each(|_| self.start_job(&command, size));
+        let numbers: Vec<_> = (first..self.roster.next_number()).collect();
+        if outcome.is_err() {
+            numbers.iter().for_each(|number| self.dismiss(*number, "was not needed"));
         }
-        Ok((job, numbers))
+        outcome.map(|()| numbers)
     }
 
-    fn register(&mut self, size: u32) -> Result<(Namespace, JobPlan), String> {
+    fn start_job(&mut self, command: &Rc<Spawn>, size: u32) -> Result<(), String> {
+        let (job, plan) = self.register(size)?;
+        for rank in 0..size {
+            let variables =
+                self.server.environment(&job, &plan, rank).map_err(|e| e.to_string())?;
+            if let Err(cause) = self.start_process(&job, rank, command, variables) {
+                self.release_if_ended(&job);
+                return Err(spawn::failure(rank, &command.file, &cause).how);
+            }
+        }
+        Ok(())
+    }
+
+    fn require_room(&self, size: u32) -> Result<(), String> {
         let room = JobPlan::MAX_SIZE.saturating_sub(self.crew.0.len() as u32);
         if self.stopping || self.roster.is_over() {
             return Err("the job is ending".into());
         } else if !(1..=room).contains(&size) {
             return Err(format!("the job can take from 1 to {room} more processes, not {size}"));
         }
-        spawn::require_files(self.crew.0.len() as u32 + size).map_err(|error| error.to_string())?;
+        spawn::require_files(self.crew.0.len() as u32 + size).map_err(|error| error.to_string())
+    }
+
+    fn register(&self, size: u32) -> Result<(Namespace, JobPlan), String> {
         let parts = vec![Part { name: None, size }];
         let plan = JobPlan { parts, nodes: 1, ..self.plan.clone() };
         Ok((self.server.register(&plan).map_err(|error| error.to_string())?, plan))
@@ -145,6 +152,7 @@ impl Supervisor {
         variables: &mut Vec<(OsString, OsString)>,
     ) -> Result<u32, String> {
         let pid = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or("that is no process id")?;
+        self.require_room(1)?;
         let (job, plan) = self.register(1)?;
         variables.extend(self.spawner.parameters().cloned());
         variables.extend(self.provider_variable(None));
@@ -197,7 +205,7 @@ impl Supervisor {
         let stays = dead.was_to_stay();
         let set = dead.set().filter(|set| self.respawns > 0 && stays && self.crew.is_open(set))?;
         let launched = self.launch(self.recruits(dead, set, 1, true));
-        let number = launched.map_err(|why| self.output.remark(&why)).ok()?.1[0];
+        let number = launched.map_err(|why| self.output.remark(&why)).ok()?[0];
         self.respawns -= 1;
         self.crew.0.get_mut(&number)?.debt = Some(dead.debt.unwrap_or(failure.status));
         Some(number)
@@ -232,9 +240,18 @@ impl Supervisor {
         }
     }
 
-    /// Frees what PMIx holds for a job, once none of its processes is left.
-    pub(super) fn release_if_ended(&self, job: &Namespace) {
-        if self.plan.elastic && self.crew.0.values().all(|hand| hand.job != *job) {
+    /// Frees what PMIx holds for the job of a process that has ended, if it was the last.
+    pub(super) fn release(&mut self, hand: &Hand) {
+        // PMIx 4.2 frees its record of a client that dies during the greeting, and would do so again.
+        if !hand.connected {
+            self.crew.of_job(&hand.job).for_each(|other| other.keeps_job = true);
+        } else if !hand.keeps_job {
+            self.release_if_ended(&hand.job);
+        }
+    }
+
+    fn release_if_ended(&mut self, job: &Namespace) {
+        if self.crew.of_job(job).next().is_none() {
             self.server.deregister(job);
         }
     }

@@ -297,6 +297,7 @@ impl Supervisor {
     fn take_report(&mut self, rank: u32, report: Report) {
         match report {
             Report::Connected => {
+                self.crew.0.entry(rank).and_modify(|hand| hand.connected = true);
                 for failure in self.roster.connected(rank) {
                     // Only ranks of the first job can end before any process has connected.
                     self.fail(&self.job.clone(), failure.rank, failure);
@@ -314,11 +315,11 @@ impl Supervisor {
             }
             Report::Stands(standing) => self.note_standing(rank, standing),
             Report::Spawns(command, reply) => match self.launch(command) {
-                // Newcomers introduce themselves.
-                Ok((_, numbers)) if self.crew.0[&numbers[0]].errand.is_some() => {
-                    reply.started(None)
+                Ok(numbers) => {
+                    // Newcomers introduce themselves.
+                    let first = &self.crew.0[&numbers[0]];
+                    reply.started(first.errand.is_none().then_some(&first.job));
                 }
-                Ok((job, _)) => reply.started(Some(&job)),
                 Err(why) => self.output.remark(&format!("for process {rank}: {why}")),
             },
         }
@@ -362,7 +363,7 @@ impl Supervisor {
         if self.plan.elastic {
             self.unreaped.push_back((after(self.patience), hand.pid));
             hand.set().into_iter().for_each(|set| self.review(set, hand.seat().is_some()));
-            self.release_if_ended(&hand.job);
+            self.release(&hand);
         }
     }
 
