@@ -24,7 +24,15 @@ const PROBES_AT_ONCE: usize = 4;
 /// How many new hosts are.
 const TRIALS_AT_ONCE: usize = 8;
 
+/// How many local peers the ranks of one core look at in one check, and the fewest that a rank
+/// does. Many ranks on few cores, all waiting for each other, would otherwise do nothing else.
+const LOOKS_PER_CORE: usize = 1024;
+const FEWEST_LOOKS: usize = 16;
+
 pub(crate) struct Watch {
+    /// How many local peers a check looks at, and the last one that it did.
+    looks: usize,
+    last_looked_at: PeerId,
     machine: Machine,
     lifeline: Lifeline,
     probes: HashMap<PeerId, Probe>,
@@ -49,7 +57,10 @@ struct Process {
 
 impl Watch {
     pub(crate) fn new(context: &Context<'_>, provider: &str) -> Result<Self> {
+        let cores = tagweave_host::cores().unwrap_or(1);
         Ok(Self {
+            looks: (LOOKS_PER_CORE * cores / context.local_size.max(1) as usize).max(FEWEST_LOOKS),
+            last_looked_at: PeerId::default(),
             machine: Machine::here(),
             lifeline: Lifeline::new(context, provider.split(',').any(|part| part == "tcp"))?,
             probes: HashMap::new(),
@@ -97,8 +108,15 @@ impl Watch {
             }
         });
         let (mut gone, mut remote) = (Vec::new(), Vec::new());
+        let mut awaited: Vec<_> = awaited.collect();
+        awaited.sort_by_key(|(peer, _)| (*peer <= self.last_looked_at, *peer));
+        let mut looks = 0..self.looks;
         for (peer, trace) in awaited {
             let local = trace.process.filter(|_| self.machine.shares_pids_with(&trace.machine));
+            if local.is_some() && !self.probes.contains_key(&peer) {
+                let Some(_) = looks.next() else { continue };
+                self.last_looked_at = peer;
+            }
             match local.and_then(Process::has_ended) {
                 Some(true) => gone.push((peer, Loss::Exited)),
                 Some(false) => {}
