@@ -1,19 +1,30 @@
 # The benchmarks that docs/performance.md reports.
 
 COMPARE := /usr/bin/python3 -B benches/compare/compare.py
+CROWD_WORKLOADS := latency:8 alltoall:8 alltoall:20000 allreduce:8
 
-.PHONY: bench bench-programs bench-plots bench-startup bench-instructions bench-layers
+.PHONY: bench bench-workloads bench-crowds bench-threads bench-programs bench-plots bench-startup bench-instructions bench-layers
 
-bench-programs: plugin
+bench-workloads: plugin
 	tools/need python3 libucx0
 	mkdir -p target/bench
-	"$$MPICC" -O2 benches/compare/workloads.c -o target/bench/workloads
+	"$$MPICC" -O2 -pthread benches/compare/workloads.c -o target/bench/workloads
 
-bench: bench-programs
+bench: bench-workloads
 	$(COMPARE) shm
 	$(COMPARE) tcp
 
-bench-plots: bench-programs
+bench-crowds: bench-workloads
+	for ranks in 4 16 64; do $(COMPARE) shm --ranks $$ranks --rounds 3 $(CROWD_WORKLOADS) || exit; done
+
+bench-threads: bench-workloads
+	OMPI_MPI_THREAD_LEVEL=3 $(COMPARE) shm latency:8 stream:8 halo:1000 threads:8
+
+bench-programs: plugin
+	tools/need python3 libucx0 hpcc lammps lammps-examples netpipe-openmpi python3-mpi4py
+	/usr/bin/python3 -B benches/compare/programs.py shm
+
+bench-plots: bench-workloads
 	tools/need python3-matplotlib
 	$(COMPARE) shm --plot docs/shm.svg
 	$(COMPARE) tcp --plot docs/tcp.svg

@@ -4,10 +4,13 @@ import argparse
 import os
 import subprocess
 from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
 PROGRAM = "target/bench/workloads"
+COMPONENT = Path("target/ompi").resolve()
 TAGWEAVE = "--mca pml tagweave --mca pml_tagweave_pml"
 UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_NET_DEVICES=lo -x"
 PATHS = {
@@ -43,28 +46,35 @@ MIXED = {
 Times = dict[str, dict[str, float]]
 
 
-def run(options: str, ranks: int, workloads: list[str]) -> dict[str, float]:
-    """The microseconds that each workload took."""
+def launch(options: str, ranks: int, program: Sequence[str], folder: Path) -> str:
+    """What a job prints."""
     stock = subprocess.check_output(["ompi_info", "--path", "pkglibdir", "--parsable"], text=True)
     environment = os.environ | {
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "OMPI_MCA_mca_base_component_path": f"{Path('target/ompi').resolve()}:{stock.strip().split(':')[2]}",
+        "OMPI_MCA_mca_base_component_path": f"{COMPONENT}:{stock.strip().split(':')[2]}",
     }
     command = ["mpirun", "--timeout", "120", "--oversubscribe", "-n", str(ranks), *options.split()]
-    output = subprocess.check_output([*command, PROGRAM, *workloads], env=environment, text=True)
+    return subprocess.check_output(
+        [*command, *program], env=environment, cwd=folder, text=True, stderr=subprocess.STDOUT
+    )
+
+
+def time_workloads(ranks: int, workloads: list[str], options: str) -> dict[str, float]:
+    """The microseconds that each workload took."""
+    output = launch(options, ranks, [PROGRAM, *workloads], Path.cwd())
     rows = (line.split() for line in output.splitlines())
     return {row[0]: float(row[1]) for row in rows if row[2:] == ["us"]}
 
 
-def measure(path: str, ranks: int, workloads: list[str], rounds: int) -> Times:
-    """The median over the rounds, by workload and contender."""
-    samples: dict[tuple[str, str], list[float]] = defaultdict(list)
+def measure(path: str, run: Callable[[str], dict[str, float]], rounds: int) -> Times:
+    """The median over the rounds, by row and contender. `run` takes a contender's options."""
+    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(rounds):
         for name, options in PATHS[path].items():
-            for workload, time in run(options, ranks, workloads).items():
-                samples[workload, name].append(time)
-    return {load: {name: median(samples[load, name]) for name in PATHS[path]} for load in workloads}
+            for row, time in run(options).items():
+                samples[row][name].append(time)
+    return {row: {name: median(own) for name, own in each.items()} for row, each in samples.items()}
 
 
 def print_table(path: str, times: Times) -> None:
@@ -113,7 +123,8 @@ def main() -> None:
     workloads = [f"{name}:{size}" for name, sizes in standard.items() for size in sizes]
     if arguments.workloads and not arguments.plot:
         workloads = arguments.workloads
-    times = measure(arguments.path, arguments.ranks, workloads, arguments.rounds)
+    run = partial(time_workloads, arguments.ranks, workloads)
+    times = measure(arguments.path, run, arguments.rounds)
     print_table(arguments.path, times)
     if arguments.plot:
         plot(arguments.path, times, arguments.plot)

@@ -5,12 +5,14 @@
  * do the work and any others wait, except in the collectives.
  */
 #include <mpi.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { ARENA = 128 << 20, WINDOW = 64, DEEPEST = 16384, SAMPLES = 5, SIGNAL = DEEPEST };
+enum { TURNS = 200 };
 
 static int rank, size;
 static char *source, *target;
@@ -158,6 +160,38 @@ static int wildcards(int depth) {
     return reversed(depth, 2);
 }
 
+struct game {
+    int tag, bytes;
+};
+
+static void *play(void *argument) {
+    const struct game *game = argument;
+    char *ball = target + (size_t)game->tag * (ARENA / 2);
+    for (int turn = 0; turn < TURNS; turn++) {
+        if (turn % 2 == rank) {
+            MPI_Send(ball, game->bytes, MPI_BYTE, 1 - rank, game->tag, pair);
+        } else {
+            MPI_Recv(ball, game->bytes, MPI_BYTE, 1 - rank, game->tag, pair, MPI_STATUS_IGNORE);
+        }
+    }
+    return NULL;
+}
+
+/* Two threads of each rank bounce a message each. */
+static int threads(int bytes) {
+    int level = MPI_THREAD_SINGLE;
+    pthread_t other;
+    struct game games[] = {{0, bytes}, {1, bytes}};
+    MPI_Query_thread(&level);
+    if (level != MPI_THREAD_MULTIPLE || pthread_create(&other, NULL, play, &games[1]) != 0) {
+        (void)fprintf(stderr, "threads need OMPI_MPI_THREAD_LEVEL=3\n");
+        return MPI_Abort(MPI_COMM_WORLD, 1);
+    }
+    play(&games[0]);
+    pthread_join(other, NULL);
+    return 2 * TURNS;
+}
+
 static int all_to_all(int bytes) {
     MPI_Alltoall(source, bytes, MPI_BYTE, target, bytes, MPI_BYTE, MPI_COMM_WORLD);
     return 1;
@@ -186,6 +220,7 @@ static const struct workload {
     {"overlap", overlap, ARENA / 2, false},
     {"reversed", posted, DEEPEST, false},
     {"wildcards", wildcards, DEEPEST, false},
+    {"threads", threads, ARENA / 2, false},
     {"alltoall", all_to_all, ARENA / 1024, true},
     {"allreduce", all_reduce, ARENA / 2, true},
 };
