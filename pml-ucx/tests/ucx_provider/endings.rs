@@ -149,6 +149,12 @@ fn settle(a: &mut Process, b: &mut Process) {
 
 #[test]
 fn the_rest_of_a_message_does_not_land_once_its_receive_has_failed() {
+    lose_in_mid_message(Process::give_up);
+    // The sender here plays a kernel or a card that delivers what an ended process left to it.
+    lose_in_mid_message(Process::lose);
+}
+
+fn lose_in_mid_message(lose: fn(&mut Process, PeerId)) {
     const LEN: usize = 100_000;
     const CANARY: u8 = 0xc5;
     let [mut a, mut b] = processes();
@@ -157,7 +163,7 @@ fn the_rest_of_a_message_does_not_land_once_its_receive_has_failed() {
     let count = send_until_stuck(&mut a, b.id, &message);
     let receives: Vec<Token> =
         (0..count).map(|_| b.receive(Some(a.id), 1, into(&mut room))).collect();
-    b.give_up(a.id);
+    lose(&mut b, a.id);
     receives.iter().for_each(|&receive| b.cancel(receive));
     b.poll();
     let have_ended = |b: &Process| receives.iter().all(|&receive| b.result(receive).is_some());
