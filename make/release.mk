@@ -4,7 +4,7 @@ PREFIX ?= /usr/local
 # Under sudo, root has no cargo of the user's and must leave no files in the checkout.
 UNDER_SUDO = $(and $(SUDO_USER),$(filter 0,$(shell id -u)))
 CONDA_GLIBC = $$(tools/conda-env glibc-2.28 sysroot_linux-64=2.28 gcc_impl_linux-64)
-CONDA_AARCH64 = $$(tools/conda-env rust-aarch64 'rust>=1.94' rust-std-aarch64-unknown-linux-gnu)
+CONDA_AARCH64 = $$(tools/conda-env rust-aarch64 rust=1.94 rust-std-aarch64-unknown-linux-gnu=1.94)
 
 .PHONY: install dist test-release test-aarch64
 
