@@ -22,6 +22,6 @@ bench-elastic:
 	tools/need libpmix2 libucx0 libfabric1
 	$(BUILD) --bin tagweave --example changes
 	for provider in shm tcp ucx ofi; do \
-	    target/release/tagweave run --elastic -n 3 --mca pml $$provider $(EXAMPLES)/changes 2>&1 | \
-	        grep -v 'was killed by SIGKILL' || exit; \
+	    target/release/tagweave run --elastic -n 3 --mca pml $$provider $(EXAMPLES)/changes 20 2>&1 | \
+	        grep median || exit; \
 	done

@@ -46,13 +46,14 @@ fn resources_stay_flat(provider: &str, seed: u64, changes: usize) {
     churn.run(changes - WARM_UP);
     let after = churn.usage();
     println!("\n{provider}, change {WARM_UP}: {before:?}\n{provider}, change {changes}: {after:?}");
+    let allowance = 256 + 5 * changes + 64 * churn.stillborn;
     churn.job.finish(0);
     assert_eq!((after.files, after.launcher_files), (before.files, before.launcher_files));
     assert_eq!(after.shared_maps, before.shared_maps);
     // A member remembers who has ended, and the PMIx library each client that it has had.
     // The pool of spare buffers in `ofi` is bounded, but fills slowly.
     assert!(after.heap_kib <= before.heap_kib + if provider == "ofi" { 1024 } else { 256 });
-    assert!(after.launcher_kib <= before.launcher_kib + 256 + 8 * changes);
+    assert!(after.launcher_kib <= before.launcher_kib + allowance);
 }
 
 #[derive(Debug)]
@@ -73,13 +74,23 @@ struct Churn {
     /// The members that no change under way has picked.
     steady: Vec<Process>,
     doomed: Vec<u32>,
+    /// How many newcomers were killed while they started, whose jobs PMIx may have to keep.
+    stillborn: usize,
 }
 
 impl Churn {
     fn start(provider: &str, seed: u64, spared: Option<u32>) -> Self {
         let mut job = Steered::start(USUAL, &format!("--respawn 100000 --mca pml {provider}"));
         let steady = job.processes();
-        Self { job, random: Random::new(seed), spared, size: USUAL, steady, doomed: Vec::new() }
+        Self {
+            job,
+            random: Random::new(seed),
+            spared,
+            size: USUAL,
+            steady,
+            doomed: Vec::new(),
+            stillborn: 0,
+        }
     }
 
     fn run(&mut self, changes: usize) {
@@ -115,6 +126,7 @@ impl Churn {
                 let mut all = self.job.processes().into_iter();
                 all.find(|process| process.id == newcomer).unwrap().signal(Signal::KILL);
                 self.doomed.push(newcomer);
+                self.stillborn += 1;
             }
             3 => self.doom(0).signal(Signal::KILL),
             4 => self.doom(0).signal(member::DIE_MOVING),
