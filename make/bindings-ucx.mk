@@ -25,8 +25,8 @@ bindings::
 	$(BINDGEN_LOADED) --dynamic-loading Ucp --opaque-type '_IO_FILE|sockaddr.*' \
 	    $(UCX_FUNCTIONS:%=--allowlist-function %) $(UCX_TYPES:%=--allowlist-type %) \
 	    --allowlist-var 'UCP_API_M(AJ|IN)OR' \
-	    -o sys/ucx-sys/src/generated.rs /usr/include/ucp/api/ucp.h -- -include ucs/debug/log_def.h
+	    -o sys/ucx-sys/src/bindings.rs /usr/include/ucp/api/ucp.h -- -include ucs/debug/log_def.h
 	$(BINDGEN_LOADED) --dynamic-loading Verbs --opaque-type 'ibv_context|_ibv_device_ops' \
 	    $(VERBS_FUNCTIONS:%=--allowlist-function %) --allowlist-type ibv_port_attr \
 	    --allowlist-var 'IBV_LINK_LAYER_.*' \
-	    -o sys/rdma-core-sys/src/generated.rs /usr/include/infiniband/verbs.h
+	    -o sys/rdma-core-sys/src/bindings.rs /usr/include/infiniband/verbs.h

@@ -32,9 +32,15 @@ static bool open_cursor(struct transfer *transfer, struct cursor *cursor,
                                                  convertor);
     }
     *cursor = (struct cursor){.convertor = convertor};
-    if (convertor->flags & ON_DEVICE) return true;
     cursor->has_wide_values =
         !(type->flags & OPAL_DATATYPE_FLAG_CONTIGUOUS) && (type->bdt_used & wide_values);
+    if (convertor->flags & ON_DEVICE) {
+        if (cursor->has_wide_values && transfer->mode == MODE_RECEIVE) {
+            ompi_rte_abort(1, "tagweave: scattered values of over 16 bytes cannot be received into "
+                              "device memory; receive them contiguously");
+        }
+        return true;
+    }
     if (opal_convertor_need_buffers(convertor)) return true;
     cursor_close(cursor);
     return false;

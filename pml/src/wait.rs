@@ -86,7 +86,12 @@ pub struct Waiter {
     polls: u32,
     idle_since: Option<Instant>,
     sleeps: u32,
-    stays_awake: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Rest {
+    StayAwake,
+    SleepUntil(Option<Instant>),
 }
 
 impl Waiter {
@@ -94,6 +99,16 @@ impl Waiter {
     /// The caller must not hold the lock.
     #[inline]
     pub fn pause(&mut self, pml: &Pml, moved: bool, deadline: Option<Instant>) {
+        self.rest(pml, moved, Rest::SleepUntil(deadline));
+    }
+
+    /// As [`pause`](Self::pause), but it only spins and yields.
+    pub fn spin(&mut self, pml: &Pml, moved: bool) {
+        self.rest(pml, moved, Rest::StayAwake);
+    }
+
+    #[inline]
+    fn rest(&mut self, pml: &Pml, moved: bool, rest: Rest) {
         if moved {
             *self = Self::default();
             return;
@@ -103,15 +118,8 @@ impl Waiter {
             || self.sleeps > 0
             || pml.pace.crowded.load(Relaxed)
         {
-            self.idle(pml, deadline);
+            self.idle(pml, rest);
         }
-    }
-
-    /// As [`pause`](Self::pause), but it only spins and yields.
-    pub fn spin(&mut self, pml: &Pml, moved: bool) {
-        self.stays_awake = true;
-        self.pause(pml, moved, None);
-        self.stays_awake = false;
     }
 
     /// Whether the wait has gone from spinning to sleeping, so that every pause is a long one.
@@ -139,7 +147,7 @@ impl Waiter {
     }
 
     #[cold]
-    fn idle(&mut self, pml: &Pml, deadline: Option<Instant>) {
+    fn idle(&mut self, pml: &Pml, rest: Rest) {
         let (pace, now) = (&pml.pace, Instant::now());
         let idle = now - *self.idle_since.get_or_insert(now);
         let crowded = pace.crowded.load(Relaxed);
@@ -147,17 +155,14 @@ impl Waiter {
             return;
         }
         let is_early = idle < pace.spin || (pace.oversubscribed && self.polls < TURNS);
-        if self.stays_awake || (is_early && self.sleeps == 0 && !pace.is_shy(now)) {
-            pace.give_way(now);
-            if crowded {
-                pml.lock().count_yield();
-            }
-        } else {
-            self.sleep(
-                pml,
-                idle,
-                deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(now)),
-            );
+        let is_drowsy = !is_early || self.sleeps > 0 || pace.is_shy(now);
+        if let (Rest::SleepUntil(deadline), true) = (rest, is_drowsy) {
+            let most = deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(now));
+            return self.sleep(pml, idle, most);
+        }
+        pace.give_way(now);
+        if crowded {
+            pml.lock().count_yield();
         }
     }
 

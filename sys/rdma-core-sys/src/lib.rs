@@ -3,6 +3,6 @@
 #![allow(unsafe_code, missing_docs, non_camel_case_types, non_snake_case, non_upper_case_globals)]
 #![allow(clippy::all, clippy::undocumented_unsafe_blocks)]
 
-mod generated;
+mod bindings;
 
-pub use generated::*;
+pub use bindings::*;
