@@ -15,6 +15,8 @@ use crate::transfer::{Waiting, courier};
 
 /// Our own polls for each turn of the other components.
 const POLLS_PER_TURN: u32 = 256;
+/// What a blocking receive counts as.
+const PATIENT_RECEIVE: u32 = 8;
 /// The longest sleep. Other components have no descriptor to end it with.
 const NAP: Duration = Duration::from_millis(1);
 
@@ -75,7 +77,12 @@ impl Layer {
     /// The patience for a blocking receive, during which no other component has a turn.
     #[inline(always)]
     pub(crate) fn patience(&self) -> u32 {
-        if self.turns.restless.load(Relaxed) { 0 } else { self.pml.patience() }
+        let polls = self.turns.polls.load(Relaxed);
+        if polls >= POLLS_PER_TURN || self.turns.restless.load(Relaxed) {
+            return 0;
+        }
+        self.turns.polls.store(polls + PATIENT_RECEIVE, Relaxed);
+        self.pml.patience()
     }
 
     /// Gives every component a turn, this one included. Returns whether a message of ours moved.

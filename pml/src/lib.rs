@@ -82,7 +82,8 @@ impl Pml {
     /// The patience for a [receive](Core::receive) that its caller waits for at once.
     #[inline(always)]
     pub fn patience(&self) -> u32 {
-        self.pace.patience()
+        // It is spent under the lock, which another thread may need to send what is awaited.
+        if self.core.is_shared() { 0 } else { self.pace.patience() }
     }
 
     /// Makes progress until `ready` has an answer.
