@@ -4,7 +4,7 @@
 //! closed the connection, or the peer has ended and nothing of it can be on its way. Until then it
 //! is *held*.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use tagweave_common::{Fault, Loss, Notice, PeerId};
@@ -21,13 +21,17 @@ const LONGEST_DRAIN: Duration = Duration::from_millis(250);
 const IDLE_READS: usize = 64;
 /// Keeps other peers' traffic from holding a call that reads until there is nothing.
 const MOST_READS: usize = 10_000;
+/// How long after a peer's end its acknowledgements may still make room in a socket, which would
+/// have libfabric read on. Bytes that wait longer than this are for some other process.
+const LAST_ACKNOWLEDGEMENT: Duration = Duration::from_secs(2);
 
 pub struct Losses {
     /// The peers that are lost and not yet drained.
     pub leaving: Vec<Leaving>,
     /// The lost peers that libfabric has a buffer for.
     pub held: Vec<PeerId>,
-    ended: HashSet<PeerId>,
+    /// When each end was proven.
+    ended: HashMap<PeerId, Instant>,
     /// Whether removing a peer's address closes the connection to it.
     can_close: bool,
 }
@@ -40,7 +44,7 @@ pub struct Leaving {
 
 impl Losses {
     pub fn new(can_close: bool) -> Self {
-        Self { leaving: Vec::new(), held: Vec::new(), ended: HashSet::new(), can_close }
+        Self { leaving: Vec::new(), held: Vec::new(), ended: HashMap::new(), can_close }
     }
 
     pub fn begin(&mut self, peer: PeerId) {
@@ -51,7 +55,7 @@ impl Losses {
     }
 
     pub fn note_end(&mut self, peer: PeerId) {
-        self.ended.insert(peer);
+        self.ended.entry(peer).or_insert_with(Instant::now);
     }
 }
 
@@ -145,16 +149,18 @@ impl OfiProvider {
             }
             _ => purpose.peer() == Some(peer),
         };
-        let (ended, mut held) = (self.losses.ended.contains(&peer), false);
+        let (ended, mut held) = (self.losses.ended.get(&peer).copied(), false);
+        let is_beyond_reach =
+            |end: Instant| end.elapsed() > LAST_ACKNOWLEDGEMENT || !kernel_has_bytes_to_deliver();
         for (operation, purpose) in self.endpoint.find(is_doomed) {
             let is_stopped = match purpose {
                 // A kernel delivers what a dead process wrote, and then libfabric sees the end.
                 Purpose::Receive(_) | Purpose::ReceivePiece { .. } if self.plan.streams => closed,
                 // It then ends its sends too, but for those that `ofi_rxm` wants an answer to.
                 _ if self.plan.streams => {
-                    closed || (ended && self.plan.connects && !kernel_has_bytes_to_deliver())
+                    closed || (self.plan.connects && ended.is_some_and(is_beyond_reach))
                 }
-                _ => closed || ended,
+                _ => closed || ended.is_some(),
             };
             if is_stopped || !self.endpoint.is_lent(operation) {
                 self.endpoint.abandon(operation);
