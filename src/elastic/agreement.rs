@@ -104,6 +104,43 @@ impl Move<'_> {
                 None
             })
         });
+        if letter.is_none() {
+            // It may be alive and wait for this member, while the others wait for it.
+            pml.lock().denounce(from, &watched.iter().copied().collect());
+        }
         letter.map(|bytes| decode(&bytes)).transpose()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::time::{Duration, Instant};
+
+    use tagweave_common::{Loss, Rank};
+
+    #[test]
+    fn the_others_move_on_when_only_one_has_lost_a_living_member() {
+        let moved = Barrier::new(2);
+        let sizes = crate::Session::builder().set("pml", "shm").local(3, |session| {
+            let mut set = session.join("set")?;
+            let bubble = set.advance()?;
+            let (rank, second) = (bubble.rank(), bubble.group().members().nth(1).unwrap());
+            // The first to move may cut it off, but only after all have entered it.
+            let _ = bubble.barrier();
+            if rank == Rank(0) {
+                // Its answer to the roll call comes first.
+                let pml = &session.0.process.pml;
+                pml.wait_until(Some(Instant::now() + Duration::from_millis(300)), |_| None::<()>);
+                pml.lock().lose(second, Loss::Failed("is out of reach".into()));
+            }
+            let size = set.advance().map(|bubble| bubble.size());
+            if rank != Rank(1) {
+                moved.wait();
+            }
+            Ok(size.ok())
+        });
+        let sizes = sizes.unwrap();
+        assert_eq!([sizes[0], sizes[2]], [Some(2); 2]);
     }
 }

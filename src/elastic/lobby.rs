@@ -3,12 +3,12 @@
 //! An outsider calls for a set by name until it is welcomed. Members answer each call from PMIx's
 //! thread, so the caller can tell a set that computes from one that is gone.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use tagweave_common::{Error, PeerId, Result};
+use tagweave_common::{Error, PeerId, Rank, Result};
 use tagweave_pmix::{Address, Bulletin, Client};
 use tagweave_pml::{Inbox, Pml};
 
@@ -42,16 +42,17 @@ struct State {
 struct Door {
     lineage: u64,
     knocks: BTreeMap<Ticket, Knock>,
+    /// Those that are served or whose owners are lost. They get no answer, so their callers give up.
+    settled: BTreeSet<Ticket>,
 }
 
 /// What this process has heard since it began to call.
 struct Waiting {
     set: String,
-    ticket: Ticket,
     /// The lineage that answered first, and the card of one of its members.
     host: Option<(u64, Vec<u8>)>,
     answered: bool,
-    welcome: Option<Plan>,
+    welcomes: Vec<Plan>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -95,7 +96,8 @@ impl Lobby {
 
     /// Starts to answer for a set.
     pub(super) fn open_door(&self, set: &str, lineage: u64) {
-        self.state().doors.insert(set.into(), Door { lineage, knocks: BTreeMap::new() });
+        let door = Door { lineage, knocks: BTreeMap::new(), settled: BTreeSet::new() };
+        self.state().doors.insert(set.into(), door);
     }
 
     pub(super) fn has_door(&self, set: &str) -> bool {
@@ -109,8 +111,10 @@ impl Lobby {
     /// The knocks at a set's door. Those that are not `open` any more are forgotten.
     pub(super) fn knocks(&self, set: &str, open: impl Fn(Ticket) -> bool) -> Vec<Knock> {
         let mut state = self.state();
-        let Some(Door { knocks, .. }) = state.doors.get_mut(set) else { return Vec::new() };
-        knocks.retain(|ticket, _| open(*ticket));
+        let Some(Door { knocks, settled, .. }) = state.doors.get_mut(set) else {
+            return Vec::new();
+        };
+        settled.extend(knocks.extract_if(.., |ticket, _| !open(*ticket)).map(|(ticket, _)| ticket));
         knocks.values().cloned().collect()
     }
 
@@ -132,38 +136,42 @@ impl Lobby {
     ) -> Result<Plan> {
         let mut serial = self.serial.lock().unwrap_or_else(PoisonError::into_inner);
         *serial += 1;
-        let knock = compose(*serial)?;
-        let (ticket, host, welcome) = (knock.ticket, None, None);
+        // Another of the party may be let in before this one has finished composing.
         self.state().errand =
-            Some(Waiting { set: set.into(), ticket, host, answered: false, welcome });
-        let outcome = self.call(pml, set, &knock);
+            Some(Waiting { set: set.into(), host: None, answered: false, welcomes: Vec::new() });
+        let outcome = compose(*serial).and_then(|knock| self.call(pml, set, &knock));
         self.state().errand = None;
         outcome
     }
 
     fn call(&self, pml: &Pml, set: &str, knock: &Knock) -> Result<Plan> {
         let (mut lineage, mut pause, mut silence) = (None, FIRST_PAUSE, Duration::ZERO);
+        let ticket = knock.ticket;
         while silence < PATIENCE {
             let knock = lineage.map(|lineage| (lineage, knock.clone()));
             let call = Notice::Call { set: set.into(), from: self.client.address(), knock };
             self.client.post(None, encode(&call));
             let has_news = |waiting: &Waiting| {
-                waiting.welcome.is_some() || (lineage.is_none() && waiting.host.is_some())
+                !waiting.welcomes.is_empty() || (lineage.is_none() && waiting.host.is_some())
             };
-            pml.wait_until(Some(Instant::now() + pause), |_| {
+            pml.wait_until(Some(Instant::now() + pause), |core| {
+                core.keep_an_eye_on([ticket.owner]);
                 self.state().errand.as_ref().is_some_and(has_news).then_some(())
             });
             let (welcome, host, answered) = {
                 let mut state = self.state();
                 let waiting = state.errand.as_mut().expect("`enter` has set it");
                 (
-                    waiting.welcome.take(),
+                    waiting.welcomes.drain(..).find(|plan| ticket.is_served(&plan.served)),
                     waiting.host.clone(),
                     std::mem::take(&mut waiting.answered),
                 )
             };
             if let Some(plan) = welcome {
                 return Ok(plan);
+            }
+            if pml.lock().is_lost(ticket.owner) {
+                return Err(pml.lock().loss_error(ticket.owner, Some(Rank(0))));
             }
             if let Some((found, card)) = host {
                 let unfit = |why| Error::unavailable(format_args!("a member of `{set}` {why}"));
@@ -174,7 +182,7 @@ impl Lobby {
             pause = (pause * 2).min(LONGEST_PAUSE);
         }
         Err(Error::unavailable(format_args!(
-            "no member of a set `{set}` has answered for {} s: it has ended, or has another name",
+            "no member of a set `{set}` has answered for {} s: it has ended, has another name, or has given this process up",
             PATIENCE.as_secs()
         )))
     }
@@ -191,8 +199,11 @@ impl Lobby {
         };
         match (notice, &mut *state) {
             (Some(Notice::Call { set, from, knock }), State { doors, .. }) => {
-                let Door { lineage, knocks } = doors.get_mut(&set)?;
+                let Door { lineage, knocks, settled } = doors.get_mut(&set)?;
                 let own = knock.filter(|(wanted, _)| wanted == lineage);
+                if own.as_ref().is_some_and(|(_, knock)| settled.contains(&knock.ticket)) {
+                    return None;
+                }
                 knocks.extend(own.map(|(_, knock)| (knock.ticket, knock)));
                 let here = Notice::Here { set, lineage: *lineage, card: self.card.clone() };
                 reply = Some((from, encode(&here)));
@@ -202,10 +213,8 @@ impl Lobby {
             {
                 waiting.answered |= waiting.host.get_or_insert((lineage, card)).0 == lineage;
             }
-            (Some(Notice::Welcome(plan)), State { errand: Some(waiting), .. })
-                if waiting.ticket.is_served(&plan.served) =>
-            {
-                waiting.welcome = Some(plan);
+            (Some(Notice::Welcome(plan)), State { errand: Some(waiting), .. }) => {
+                waiting.welcomes.push(plan);
             }
             _ => {}
         }

@@ -16,6 +16,7 @@ pub const ROLES: &[Role] = &[
     ("spawn-missing", || Session::open()?.spawn(2, "./missing", ["x"])),
     ("visit-nobody", || Session::open()?.world()?.visit("nobody").map(drop)),
     ("couple", couple),
+    ("orphaned-visit", orphaned_visit),
 ];
 
 const MOVED: &str = "ocean has 3 slots and air 1\nocean has 2 slots and air 2\n";
@@ -26,6 +27,7 @@ pub fn tests() -> Vec<Trial> {
         a_program_that_cannot_be_started_is_an_error_for_its_parent,
         a_visit_to_a_set_that_does_not_exist_fails,
         several_processes_visit_together,
+        a_visit_fails_if_the_first_visitor_dies_while_it_waits,
     ];
     for provider in PROVIDERS {
         tests.push(Trial::test(format!("programs_change_their_jobs_on_{provider}"), move || {
@@ -85,14 +87,21 @@ fn a_visit_to_a_set_that_does_not_exist_fails() {
     job("--elastic -n 1", "visit-nobody").exits(1).says("no member of a set `nobody` has answered");
 }
 
-fn several_processes_visit_together() {
+fn hosts_and_guests(role: &str) -> Job {
     let program = env::current_exe().unwrap();
     let job = tagweave("run --elastic -n 3 --pset hosts").args([&program]);
-    let job = job.args(": -n 2 --pset guests".split(' ')).args([&program]).env(ROLE, "couple");
+    job.args(": -n 2 --pset guests".split(' ')).args([&program]).env(ROLE, role)
+}
+
+fn several_processes_visit_together() {
     assert_eq!(
-        job.exits(0).sorted_lines(),
+        hosts_and_guests("couple").exits(0).sorted_lines(),
         ["2 meet 3", "2 meet 3", "3 meet 2", "3 meet 2", "3 meet 2"]
     );
+}
+
+fn a_visit_fails_if_the_first_visitor_dies_while_it_waits() {
+    hosts_and_guests("orphaned-visit").exits(KILLED).prints("lost rank 0\n");
 }
 
 /// Two founders grow to three. The newcomer dies unseen by its launch, and they replace it.
@@ -141,6 +150,28 @@ fn couple() -> Result<()> {
     traffic::rounds(&both.merge(guests.rank().is_some())?, 1)?;
     println!("{} meet {remote}", both.size());
     Ok(())
+}
+
+/// The hosts answer calls, but make no move until the second guest has given up.
+fn orphaned_visit() -> Result<()> {
+    let session = Session::open()?;
+    let (world, guests) = (session.world()?, session.group("guests")?);
+    let Some(rank) = guests.rank() else {
+        let mut set = session.join("hosts")?;
+        set.advance()?;
+        return world.receive(&mut 0u8, Rank(4), Tag(0)).map(drop);
+    };
+    let party = session.create_from_group(&guests, "guests")?;
+    if rank == Rank(0) {
+        std::thread::spawn(|| {
+            std::thread::sleep(Duration::from_millis(500));
+            kill_process(getpid(), Signal::KILL)
+        });
+    }
+    if let Err(Error::PeerLost { rank, .. }) = party.visit("hosts") {
+        println!("lost rank {rank}");
+    }
+    (0..3).try_for_each(|host| world.send(&0u8, Rank(host), Tag(0)))
 }
 
 fn await_visitors(set: &mut ElasticSet) -> Result<tagweave::Communicator> {

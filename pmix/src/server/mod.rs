@@ -7,10 +7,12 @@ mod plan;
 mod spawn;
 mod upcalls;
 
+use std::collections::HashSet;
 use std::ffi::{CStr, CString, OsStr, OsString, c_char};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::{env, fs, ptr};
 
 use tagweave_common::{Error, Parameters, PeerId, Result};
@@ -20,6 +22,7 @@ pub use self::plan::{JobPlan, Part, check_set_name};
 pub use self::spawn::SpawnReply;
 use self::upcalls::Host;
 use crate::call::{SUCCESS, on_status, start, succeeded, wait};
+use crate::lock;
 use crate::value::{Arena, Info, Proc, Value, c_string};
 use crate::{Library, Spawn, Standing};
 
@@ -45,6 +48,8 @@ pub struct Server {
     host: &'static Host,
     folder: PathBuf,
     me: Proc,
+    /// The [`PeerId::job`] of every job so far. Ranks remember the lost ones, so none may recur.
+    job_ids: Mutex<HashSet<u32>>,
 }
 
 /// The name of a job. Only its ranks learn it, and it is what lets them connect.
@@ -116,12 +121,15 @@ impl Server {
             .into_iter()
             .filter(|socket| !earlier.contains(socket))
             .for_each(door::limit_waits);
-        Ok(Self { library, host, folder: folder.into(), me })
+        Ok(Self { library, host, folder: folder.into(), me, job_ids: Mutex::default() })
     }
 
     /// Makes a job and its process sets known, before any of its ranks starts.
     pub fn register(&self, plan: &JobPlan) -> Result<Namespace> {
-        let job = Namespace::unguessable()?;
+        let mut job = Namespace::unguessable()?;
+        while !lock(&self.job_ids).insert(job.peer(0).job) {
+            job = Namespace::unguessable()?;
+        }
         let mut facts = plan.describe(&self.folder);
         facts.push(Info::new(sys::PMIX_JOBID, Value::Text(self.me.namespace.clone())));
         let (api, size) = (&self.library.api, plan.size());

@@ -342,7 +342,7 @@ impl Core {
 
     /// Tells `members` that a collective of theirs has failed for want of `peer`. They may be
     /// waiting for this process, which will not do its part.
-    pub(super) fn denounce(&mut self, peer: PeerId, members: &Members) {
+    pub fn denounce(&mut self, peer: PeerId, members: &Members) {
         let how = match self.losses.lost.get(&peer).map(|lost| &lost.loss) {
             Some(Loss::Failed(how)) => how.chars().take(LONGEST_REASON).collect(),
             _ => String::from("exited while a collective operation needed it"),
