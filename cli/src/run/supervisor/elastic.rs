@@ -16,6 +16,10 @@ use crate::run::crew::Hand;
 use crate::run::roster::Failure;
 use crate::run::spawn;
 
+/// How long PMIx gets to see a job's connections close. Release 5 would close them itself, while
+/// it still polls them.
+const LINGER: Duration = Duration::from_millis(100);
+
 impl Supervisor {
     pub(super) fn take_call(&mut self, call: Call) {
         match call {
@@ -211,7 +215,7 @@ impl Supervisor {
         Some(number)
     }
 
-    /// Kills those whose time is up. Returns when that is next due.
+    /// Kills the processes and forgets the jobs whose time is up. Returns when that is next due.
     pub(super) fn enforce_deadlines(&mut self) -> Option<Instant> {
         let now = Instant::now();
         let is_due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
@@ -223,7 +227,11 @@ impl Supervisor {
         for (_, number) in self.cut_off.extract_if(.., |(time, _)| *time <= now) {
             self.crew.0.get(&number).into_iter().for_each(kill);
         }
+        for (_, job) in self.ended_jobs.extract_if(.., |(time, _)| *time <= now) {
+            self.server.deregister(&job);
+        }
         let deadlines = self.crew.0.values().filter_map(|hand| hand.deadline);
+        let deadlines = deadlines.chain(self.ended_jobs.first().map(|(time, _)| *time));
         deadlines.chain(self.cut_off.iter().map(|(time, _)| *time)).min()
     }
 
@@ -252,7 +260,7 @@ impl Supervisor {
 
     fn release_if_ended(&mut self, job: &Namespace) {
         if self.crew.of_job(job).next().is_none() {
-            self.server.deregister(job);
+            self.ended_jobs.push((after(LINGER), job.clone()));
         }
     }
 }

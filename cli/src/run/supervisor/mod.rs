@@ -77,6 +77,7 @@ pub(super) fn supervise(launch: &Launch, registry: &Registry) -> Result<u8> {
         crew: Crew::default(),
         alive: Vec::new(),
         cut_off: Vec::new(),
+        ended_jobs: Vec::new(),
         unreaped: VecDeque::new(),
         finished: Vec::new(),
         failures: Vec::new(),
@@ -138,6 +139,8 @@ struct Supervisor {
     alive: Vec<(u32, Pid)>,
     /// Processes that their set has given up, and when to kill them if they are still there.
     cut_off: Vec<(Instant, u32)>,
+    /// Jobs without a process, and when to have PMIx forget them.
+    ended_jobs: Vec<(Instant, Namespace)>,
     /// Ended processes of an elastic job, and when their groups have had time to finish.
     unreaped: VecDeque<(Instant, Pid)>,
     /// Ranks whose proper exit the others have not been told of.
