@@ -17,7 +17,8 @@ pub fn main() -> Result<()> {
     let session = Session::open()?;
     match env::args().nth(1) {
         Some(job) => work(session.join(&job)?),
-        None => schedule(&session),
+        // The jobs would wait for their scheduler for ever.
+        None => schedule(&session).or_else(|error| session.abort(1, &error.to_string())),
     }
 }
 

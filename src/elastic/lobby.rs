@@ -20,6 +20,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// How long calls may go unanswered. Pauses are added up, so a suspended job does not time out.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// The same before the first answer, in a process that has spawned a job, which may be starting.
+const PATIENCE_OF_A_PARENT: Duration = Duration::from_secs(60);
 
 /// One process's side of all that, as a member and as an outsider.
 pub(crate) struct Lobby {
@@ -37,6 +39,7 @@ struct State {
     doors: HashMap<String, Door>,
     errand: Option<Waiting>,
     recalled: bool,
+    has_spawned: bool,
 }
 
 struct Door {
@@ -94,6 +97,10 @@ impl Lobby {
         self.state().recalled
     }
 
+    pub(super) fn note_spawn(&self) {
+        self.state().has_spawned = true;
+    }
+
     /// Starts to answer for a set.
     pub(super) fn open_door(&self, set: &str, lineage: u64) {
         let door = Door { lineage, knocks: BTreeMap::new(), settled: BTreeSet::new() };
@@ -147,7 +154,8 @@ impl Lobby {
     fn call(&self, pml: &Pml, set: &str, knock: &Knock) -> Result<Plan> {
         let (mut lineage, mut pause, mut silence) = (None, FIRST_PAUSE, Duration::ZERO);
         let ticket = knock.ticket;
-        while silence < PATIENCE {
+        let mut patience = if self.state().has_spawned { PATIENCE_OF_A_PARENT } else { PATIENCE };
+        while silence < patience {
             let knock = lineage.map(|lineage| (lineage, knock.clone()));
             let call = Notice::Call { set: set.into(), from: self.client.address(), knock };
             self.client.post(None, encode(&call));
@@ -176,14 +184,14 @@ impl Lobby {
             if let Some((found, card)) = host {
                 let unfit = |why| Error::unavailable(format_args!("a member of `{set}` {why}"));
                 pml.lock().check_card(&card).map_err(unfit)?;
-                lineage = Some(found);
+                (lineage, patience) = (Some(found), PATIENCE);
             }
             silence = if answered { Duration::ZERO } else { silence + pause };
             pause = (pause * 2).min(LONGEST_PAUSE);
         }
         Err(Error::unavailable(format_args!(
             "no member of a set `{set}` has answered for {} s: it has ended, has another name, or has given this process up",
-            PATIENCE.as_secs()
+            patience.as_secs()
         )))
     }
 

@@ -24,6 +24,7 @@ impl Session {
         arguments: impl IntoIterator<Item = impl Into<OsString>>,
     ) -> Result<()> {
         let arguments = arguments.into_iter().map(Into::into).collect();
+        self.lobby()?.note_spawn();
         self.launch(count, program.into(), arguments, Vec::new())
     }
 
@@ -71,7 +72,8 @@ impl Communicator {
     /// members of the [`ElasticSet`](crate::ElasticSet) that another program has joined as `name`.
     ///
     /// It waits for that set's next move. The visitors do not become members, so they may exit or
-    /// crash at any time. It fails if no such set answers for five seconds.
+    /// crash at any time. It fails if no such set answers for five seconds; a process that
+    /// has [spawned](Session::spawn) a job gives it a minute to start.
     pub fn visit(&self, name: &str) -> Result<Communicator> {
         self.require_one_group("visit")?;
         let (session, process) = (&self.session, &self.session.0.process);
