@@ -1,6 +1,7 @@
 //! `tagweave ps`, `grow`, `shrink` and `attach`, which steer a running elastic job.
 
 use std::ffi::OsString;
+use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, ExitCode};
@@ -48,7 +49,7 @@ struct Change {
 #[derive(clap::Args)]
 pub(crate) struct Grow {
     /// How many processes to add
-    #[arg(value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(value_name = "N", value_parser = count)]
     count: u32,
     #[command(flatten)]
     change: Change,
@@ -57,7 +58,7 @@ pub(crate) struct Grow {
 #[derive(clap::Args)]
 pub(crate) struct Shrink {
     /// How many members to ask to leave, from the highest rank down
-    #[arg(value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(value_name = "N", value_parser = count)]
     #[arg(required_unless_present = "id")]
     count: Option<u32>,
     /// Ask this process instead, as `tagweave ps` numbers it
@@ -81,13 +82,21 @@ pub(crate) struct Attach {
 
 impl Ps {
     pub fn run(self) -> Result<ExitCode> {
-        let processes = match self.job {
-            Some(_) => list(&Job { job: self.job }.find()?)?,
-            // A job may end while the others are asked.
-            None => Remote::all().iter().flat_map(list).flatten().collect(),
+        let jobs = match self.job {
+            Some(_) => vec![Job { job: self.job }.find()?],
+            None => Remote::all(),
         };
+        let (mut processes, mut outcome) = (Vec::new(), Ok(ExitCode::SUCCESS));
+        for job in &jobs {
+            match list(job) {
+                Ok(listed) => processes.extend(listed),
+                // A job may end while the others are asked.
+                Err(_) if self.job.is_none() && !job.is_running() => {}
+                Err(error) => outcome = Err(error),
+            }
+        }
         print::line(if self.json { print::json(&processes) } else { table(&processes) })?;
-        Ok(ExitCode::SUCCESS)
+        outcome
     }
 }
 
@@ -96,9 +105,10 @@ impl Grow {
         let request = Request::Grow { set: self.change.pset.clone(), count: self.count };
         self.change.make(&request, |id, now| match now {
             Some(process) => Ok(process.state != State::Joining),
-            None => {
-                Err(Error::unavailable(format_args!("process {id} ended before it had joined")))
-            }
+            None => Err(Error::unavailable(format_args!(
+                "process {id} ended before it had joined; `tagweave ps` shows whether \
+                 `--respawn` has replaced it"
+            ))),
         })
     }
 }
@@ -119,17 +129,17 @@ impl Change {
         is_done: impl Fn(u32, Option<&Listing>) -> Result<bool>,
     ) -> Result<ExitCode> {
         let job = self.job.find()?;
-        let mut pending = ask(&job, request)?.0.processes;
-        print::line(table(&pending))?;
-        while self.wait
-            && let Some(Listing { id, .. }) = pending.last()
-        {
-            if is_done(*id, list(&job)?.iter().find(|process| process.id == *id))? {
-                pending.pop();
-            } else {
+        let mut processes = ask(&job, request)?.0.processes;
+        for process in processes.iter_mut().filter(|_| self.wait) {
+            *process = loop {
+                let now = list(&job)?.into_iter().find(|now| now.id == process.id);
+                if is_done(process.id, now.as_ref())? {
+                    break now.unwrap_or(Listing { state: State::Left, ..process.clone() });
+                }
                 thread::sleep(POLL);
-            }
+            };
         }
+        print::line(table(&processes))?;
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -161,15 +171,23 @@ impl Job {
             let which = self.job.map(|id| format!(" {id}")).unwrap_or_default();
             Error::unavailable(format_args!(
                 "you have no elastic job{which} on this machine: \
-                 only one of `tagweave run --elastic`, with the same TMPDIR, can be steered"
+                 start it with `tagweave run --elastic`, and with the same TMPDIR"
             ))
         })
     }
 }
 
 fn ask(job: &Remote, request: &Request) -> Result<(Reply, UnixStream)> {
-    let (reply, connection) = (job.ask(request))
-        .map_err(|cause| Error::system(format_args!("reach job {}", job.id), cause))?;
+    let (reply, connection) = job.ask(request).map_err(|cause| {
+        let doing = format_args!("reach job {}", job.id);
+        match cause.kind() {
+            ErrorKind::WouldBlock => Error::system(doing, "it does not answer; is it suspended?"),
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset => {
+                Error::system(doing, "it has ended")
+            }
+            _ => Error::system(doing, cause),
+        }
+    })?;
     Ok((reply.map_err(Error::unavailable)?, connection))
 }
 
@@ -195,6 +213,10 @@ fn table(processes: &[Listing]) -> String {
         cells.collect::<String>().trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+fn count(text: &str) -> Result<u32, &'static str> {
+    text.parse().ok().filter(|count| *count > 0).ok_or("it is a number of processes, from 1")
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

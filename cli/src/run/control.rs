@@ -22,6 +22,8 @@ use super::guard::FOLDER_PREFIX;
 const SOCKET: &str = "control";
 /// How long a launcher may take to answer. One that is suspended never does.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// The same for a list, which starts no process.
+const PATIENCE_FOR_A_LIST: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -150,11 +152,17 @@ impl Remote {
         all
     }
 
+    /// Whether the launcher still listens.
+    pub fn is_running(&self) -> bool {
+        at_socket(&self.folder, |path| UnixStream::connect(path)).is_ok()
+    }
+
     /// Returns the launcher's reply or its reason for refusing, and the connection.
     pub fn ask(&self, request: &Request) -> io::Result<(Result<Reply, String>, UnixStream)> {
         let stream = at_socket(&self.folder, |path| UnixStream::connect(path))?;
         require_same_user(&stream)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        let is_list = matches!(request, Request::List);
+        stream.set_read_timeout(Some(if is_list { PATIENCE_FOR_A_LIST } else { PATIENCE }))?;
         write(&stream, request)?;
         Ok((read(&stream)?, stream))
     }

@@ -18,6 +18,7 @@ pub fn tests() -> Vec<Trial> {
         a_monitor_that_crashes_does_no_harm,
         requests_that_make_no_sense_are_refused_with_the_reason,
         newcomers_do_not_outlast_their_set,
+        a_suspended_job_is_named_and_not_left_out,
     ]
 }
 
@@ -40,7 +41,7 @@ fn the_demo_grows_heals_shrinks_and_ends_with_the_serial_answer() {
 fn a_member_that_ignores_a_recall_is_killed_at_the_deadline_and_that_is_no_failure() {
     let mut job = Steered::start(3, "--respawn 1");
     job.processes()[2].signal(Signal::STOP);
-    job.command("shrink 1 --deadline 0.1 --wait").exits(0).prints("leaving");
+    job.command("shrink 1 --deadline 0.1 --wait").exits(0).prints("left");
     job.settle(2);
     job.finish(0).says("process 2 has not gone in time");
 }
@@ -78,7 +79,7 @@ fn requests_that_make_no_sense_are_refused_with_the_reason() {
     let folder = &job.0.leftovers()[0];
     assert_eq!(folder.metadata().unwrap().permissions().mode() & 0o777, 0o700);
     job.command("shrink 2").exits(1).says("`crew` must keep a member");
-    job.command("shrink --id 7").exits(1).says("process 7 is not a member");
+    job.command("shrink --id 7").exits(1).says("the job has no process 7");
     job.command("shrink 1 --deadline soon").exits(2).says("number of seconds");
     job.command("grow 1 --pset crow").exits(1).says("no set `crow`, only crew");
     job.command("grow 70000").exits(1).says("more processes, not 70000");
@@ -99,4 +100,13 @@ fn newcomers_do_not_outlast_their_set() {
     job.command("grow 2").exits(0);
     founder.signal(Signal::KILL);
     assert!(!job.0.exits(KILLED).stderr().contains("no member"));
+}
+
+fn a_suspended_job_is_named_and_not_left_out() {
+    let mut job = Steered::start(1, "");
+    job.0.signal(Signal::STOP);
+    let listing = job.command("ps").exits(1);
+    job.0.signal(Signal::CONT);
+    listing.says("is it suspended?");
+    job.finish(0);
 }

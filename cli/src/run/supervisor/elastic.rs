@@ -135,7 +135,10 @@ impl Supervisor {
             Whom::Last(count) => (members.iter().copied().take(count as usize).collect(), count),
             Whom::Process(number) if members.contains(&number) => (vec![number], 1),
             Whom::Process(number) => {
-                return Err(format!("process {number} is not a member of `{set}` that stays"));
+                return Err(match self.crew.0.contains_key(&number) {
+                    true => format!("process {number} is not a member of `{set}`, or is leaving"),
+                    false => format!("the job has no process {number}; `tagweave ps` lists them"),
+                });
             }
         };
         if count as usize >= members.len() {
@@ -206,7 +209,7 @@ impl Supervisor {
 
     /// Starts a process in place of one that has failed, if that is wanted and can help.
     pub(super) fn replace(&mut self, dead: &Hand, failure: &Failure) -> Option<u32> {
-        let stays = dead.was_to_stay();
+        let stays = dead.was_to_stay() && !self.stopping;
         let set = dead.set().filter(|set| self.respawns > 0 && stays && self.crew.is_open(set))?;
         let launched = self.launch(self.recruits(dead, set, 1, true));
         let number = launched.map_err(|why| self.output.remark(&why)).ok()?[0];

@@ -392,7 +392,8 @@ impl Supervisor {
             return self.failures.push(failure);
         }
         self.status.get_or_insert(failure.status);
-        self.go_on_without(job, rank, &failure, "the others go on");
+        let outlook = if self.crew.0.is_empty() { "no other is left" } else { "the others go on" };
+        self.go_on_without(job, rank, &failure, outlook);
     }
 
     fn go_on_without(&self, job: &Namespace, rank: u32, failure: &Failure, outlook: &str) {
