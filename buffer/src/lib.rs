@@ -43,6 +43,11 @@ impl SendBuffer {
         Self { base: bytes.as_ptr(), len: bytes.len(), pack: None }
     }
 
+    /// `len` zeros, which take no memory.
+    pub const fn zeros(len: usize) -> Self {
+        Self { base: ptr::dangling(), len, pack: Some(|_, _, piece| piece.fill(0)) }
+    }
+
     /// Lends `len` bytes at `base`, which may be null when `len` is zero.
     ///
     /// # Safety

@@ -7,10 +7,11 @@
 use std::collections::HashMap;
 use std::sync::atomic::{Ordering, fence};
 
-use tagweave_common::{Effort, PeerId, SendBuffer};
+use tagweave_common::{Effort, PeerId, SendBuffer, Token};
 
 use crate::frame::Kind;
 use crate::inbound::{Receive, Target, Transfer};
+use crate::outbound::{Queued, Then};
 use crate::protocol::{PeerState, Protocol};
 use crate::{Header, Link};
 
@@ -48,15 +49,19 @@ impl Overdue {
 }
 
 impl PeerState {
-    /// Empties a payload that has been fetched, unless it has begun to leave.
-    pub(crate) fn skip_data(&mut self, fetched: Header) {
-        let empty = Header::answer(Kind::Data, 0, fetched.transfer(), 0);
-        let mut frames = self.queue.iter_mut().map(|queued| &mut queued.frame);
-        let data = frames.find(|frame| {
+    /// Lets go of a payload that has been fetched, and returns its send. The receiver may never
+    /// read again, so the send cannot wait for room for what is left of its frame.
+    pub(crate) fn skip_data(&mut self, fetched: Header) -> Option<Token> {
+        let Queued { frame, then } = self.queue.iter_mut().find(|Queued { frame, .. }| {
             frame.header.kind() == Some(Kind::Data) && frame.header.transfer() == fetched.transfer()
-        });
-        if let Some(frame) = data.filter(|frame| frame.taken == 0) {
-            frame.header = empty;
+        })?;
+        if frame.taken == 0 {
+            frame.header = Header::answer(Kind::Data, 0, fetched.transfer(), 0);
+        }
+        (frame.body, frame.unwanted) = (SendBuffer::zeros(frame.header.body_len()), true);
+        match std::mem::replace(then, Then::Nothing) {
+            Then::Complete(token) => Some(token),
+            Then::Nothing | Then::Listen(_) => None,
         }
     }
 }
@@ -130,10 +135,14 @@ impl Protocol {
                 return true;
             }
         }
-        let transfer = &mut self.transfers[slot as usize];
-        transfer.target = Target::Nowhere;
-        self.events.complete(token, Ok(transfer.status));
-        self.answer(peer, Header::answer(Kind::Fetched, 0, slot, 0));
+        // The program may make no further call, so the sender must have been told. If it cannot
+        // be, the payload comes in the usual way.
+        let is_clear = self.peers.get(peer).is_some_and(|state| state.queue.is_empty());
+        if is_clear && link.write_short(peer, Header::answer(Kind::Fetched, 0, slot, 0), &[]) {
+            let transfer = &mut self.transfers[slot as usize];
+            transfer.target = Target::Nowhere;
+            self.events.complete(token, Ok(transfer.status));
+        }
         true
     }
 }

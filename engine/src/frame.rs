@@ -36,7 +36,7 @@ pub(crate) enum Kind {
     Credit,
     /// Where the payload of the offer just before lies in its sender's memory.
     Location,
-    /// The receiver has fetched an accepted payload itself, so its [`Data`](Self::Data) may be empty.
+    /// The receiver has fetched an accepted payload itself, so its [`Data`](Self::Data) is dropped.
     Fetched,
 }
 
@@ -121,12 +121,15 @@ pub struct Frame {
     pub taken: usize,
     /// Whether someone is waiting for it to leave the process.
     pub awaited: bool,
+    /// Whether the receiver drops the rest of the body. A link may then leave it out, and have
+    /// the other end count it as [filled](crate::Sink::filled).
+    pub unwanted: bool,
 }
 
 impl Frame {
     #[inline]
     pub(crate) fn new(header: Header, body: SendBuffer, awaited: bool) -> Self {
-        Self { header, body, taken: 0, awaited }
+        Self { header, body, taken: 0, awaited, unwanted: false }
     }
 
     /// The length of the header and the body together.

@@ -239,7 +239,11 @@ impl Protocol {
             Some(Kind::Offer | Kind::OfferWithoutCredit) => self.take_offer(peer, header),
             Some(Kind::Accept | Kind::Matched) => self.take_answer(peer, header),
             Some(Kind::Location) => state.locations.note(header),
-            Some(Kind::Fetched) => state.skip_data(header),
+            Some(Kind::Fetched) => {
+                if let Some(token) = state.skip_data(header) {
+                    self.events.complete(token, Ok(Status::default()));
+                }
+            }
             Some(Kind::Credit) => state.account.receive_grant(header.len()),
             None => self.reject(peer, "a frame of an unknown kind"),
         }

@@ -66,7 +66,8 @@ pub trait Link: Send + Sized + 'static {
         false
     }
 
-    /// Whether it is worth telling `peer` where a long payload lies.
+    /// Whether it is worth telling `peer` where a long payload lies. A link that says so also
+    /// has [`write_short`](Self::write_short), and leaves out what is [unwanted](Frame::unwanted).
     fn can_fetch(&self, _peer: PeerId) -> bool {
         false
     }

@@ -116,6 +116,9 @@ impl<M: Memory> Consumer<M> {
         });
         let (len, begins) = (header.body_len(), self.body_left == 0);
         let left = if begins { len } else { self.body_left };
+        if piece == 0 && !begins && left <= len {
+            return sink.filled(peer, std::mem::take(&mut self.body_left));
+        }
         let place = Place::from_code(place).map(Place::mirrored);
         let found = match place.filter(|_| piece > 0 && piece as usize <= left && left <= len) {
             Some(Place::Ring) => {

@@ -53,7 +53,7 @@ pub(crate) trait Memory: Clone {
 #[derive(Clone, Copy)]
 #[repr(C, packed(4))]
 pub(crate) struct Content {
-    /// The length of this slot's piece of the data; zero if the body is `inline`.
+    /// The length of this slot's piece of the data; zero if the body is `inline`, or is cut short.
     piece: u16,
     /// The [`Place`](shuttles::Place) of the piece, as the writer sees it.
     place: u8,

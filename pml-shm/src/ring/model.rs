@@ -84,6 +84,7 @@ fn ring() -> Arc<Model> {
 #[derive(Default)]
 struct Bodies {
     bodies: Vec<Vec<u8>>,
+    left_out: usize,
     broken: bool,
 }
 
@@ -102,7 +103,8 @@ impl Sink for Bodies {
         None
     }
 
-    fn filled(&mut self, _: PeerId, _: usize) -> Flow {
+    fn filled(&mut self, _: PeerId, count: usize) -> Flow {
+        self.left_out += count;
         Flow::More
     }
 
@@ -124,6 +126,7 @@ fn frame(body: &'static [u8]) -> Frame {
         body: SendBuffer::from_static(body),
         taken: 0,
         awaited: true,
+        unwanted: false,
     }
 }
 
@@ -217,6 +220,23 @@ fn a_shuttle_is_written_only_after_its_last_body_has_been_read() {
             ring.with_data(0, 1, |data| unsafe { *data == 0 })
         };
         assert!(rings.iter().all(is_unused));
+    });
+}
+
+#[test]
+fn an_unwanted_body_ends_without_room_for_it() {
+    loom::model(|| {
+        let (memory, mut sink) = (ring(), Bodies::default());
+        let mut producer = Producer::new(memory.clone(), Default::default());
+        let mut consumer = Consumer::new(memory, Default::default());
+        let mut long = frame(&[7; 1000]);
+        assert!(!producer.write(&mut long, || ()));
+        consumer.read(PeerId::default(), &mut sink, || ());
+        long.unwanted = true;
+        assert!(producer.write(&mut long, || ()) && producer.write(&mut frame(b"next"), || ()));
+        consumer.read(PeerId::default(), &mut sink, || ());
+        assert_eq!(sink.bodies[0].len() + sink.left_out, 1000);
+        assert!(sink.bodies[1] == b"next" && !sink.broken);
     });
 }
 

@@ -61,10 +61,10 @@ impl<M: Memory> Producer<M> {
         true
     }
 
-    /// As [`write`](Self::write), if the frame fits one slot that is known to be free.
+    /// As [`write`](Self::write), if the frame fits one slot and that is free.
     #[inline(always)]
     pub(crate) fn write_short(&mut self, header: Header, body: &[u8], wake: impl FnOnce()) -> bool {
-        let fits = body.len() <= INLINE && self.has_slot();
+        let fits = body.len() <= INLINE && self.finds(Self::has_slot);
         if fits {
             self.publish(
                 header,
@@ -98,6 +98,10 @@ impl<M: Memory> Producer<M> {
         while offset < len {
             if !self.finds(Self::has_slot) {
                 return false;
+            }
+            if frame.unwanted {
+                self.publish(frame.header, NO_PIECE, |_| {}, &mut wake);
+                return true;
             }
             if offset == 0 {
                 self.place = self.shuttles.take(len);
