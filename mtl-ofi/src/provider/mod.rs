@@ -60,6 +60,7 @@ pub struct OfiProvider {
     offload: Offload,
     /// Receives that have matched, and that libfabric has had no room for.
     starved: VecDeque<usize>,
+    has_met_itself: bool,
     /// What has happened since the last [`Provider::progress`].
     events: Events,
 }
@@ -134,6 +135,7 @@ impl OfiProvider {
             claimed: Slab::new(),
             spares: Spares::default(),
             starved: VecDeque::new(),
+            has_met_itself: false,
             events: Events::default(),
             endpoint,
         };
@@ -238,7 +240,12 @@ impl Provider for OfiProvider {
     }
 
     fn send(&mut self, send: &SendOp) -> Result<Sent, Fault> {
-        self.start_send(send)
+        match self.start_send(send) {
+            Ok(Sent::TryAgain) if send.peer == self.me && !self.has_met_itself => {
+                self.connect_and_send_to_itself(send)
+            }
+            sent => sent,
+        }
     }
 
     fn receive(&mut self, receive: &RecvOp) -> Result<Received, Fault> {

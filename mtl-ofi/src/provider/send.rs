@@ -1,11 +1,16 @@
 //! Sends: whole at once, or announced and then piece by piece as the receiver pulls.
 
+use std::time::{Duration, Instant};
+
 use tagweave_common::{Fault, PeerId, SendBuffer, SendMode, SendOp, Sent, Status, Token};
 
 use super::flush::Receipt;
 use super::{LONGEST_COPIED_PIECE, OfiProvider, Purpose};
 use crate::fabric::{Address, Label, Refusal};
 use crate::wire::{Announcement, Kind, LONGEST_INLINE, LONGEST_PACKET, Packet, Pull};
+
+/// How long a process tries to connect to itself before it goes on in the background.
+const LONGEST_CONNECT: Duration = Duration::from_secs(1);
 
 /// A message that has been announced.
 pub struct Sending {
@@ -57,6 +62,21 @@ impl OfiProvider {
             Err(Refusal::Failed(cause)) => {
                 self.report_broken(peer, cause);
                 Err(Fault::PeerLost(peer))
+            }
+        }
+    }
+
+    /// Programs count on a short send to themselves being over at once, the first one too. The
+    /// connection that it needs waits for no other process.
+    #[cold]
+    pub(super) fn connect_and_send_to_itself(&mut self, send: &SendOp) -> Result<Sent, Fault> {
+        self.has_met_itself = true;
+        let began = Instant::now();
+        loop {
+            self.poll();
+            match self.start_send(send) {
+                Ok(Sent::TryAgain) if began.elapsed() < LONGEST_CONNECT => std::thread::yield_now(),
+                sent => return sent,
             }
         }
     }
