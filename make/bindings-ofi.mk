@@ -11,9 +11,9 @@ OFI_OPAQUE := fid_(nic|mc|cntr|eq|pep|poll|stx|wait|av_set)|fi_ops_(msg|rma|atom
 OFI_OPAQUE := $(OFI_OPAQUE)|fi_(cntr|eq|poll|wait|av_set|atomic|collective|mr)_attr
 
 .PHONY: bindings
-bindings::
-	tools/need libfabric-dev bindgen pkg-config
-	bindgen "$$(pkg-config --variable=includedir libfabric)/rdma/fi_tagged.h" \
+bindings:: bindgen
+	tools/need libfabric-dev pkg-config
+	$(BINDGEN) "$$(pkg-config --variable=includedir libfabric)/rdma/fi_tagged.h" \
 	    --output sys/libfabric-sys/src/bindings.rs --rust-edition 2024 --rust-target 1.85 \
 	    --with-derive-default --no-doc-comments --no-layout-tests --no-prepend-enum-name \
 	    --allowlist-type '$(OFI_TYPES)' --allowlist-var 'FI_($(OFI_CONSTANTS))' \

@@ -16,9 +16,9 @@ PMIX_CONSTANTS := SUCCESS OPERATION_SUCCEEDED ERR_(NOT_FOUND|NOT_SUPPORTED|UNREA
     RANGE_(CUSTOM|RM|SESSION) JCTRL_PREEMPT_ALERT EXTERNAL_ERR_BASE ERR_JOB_FAILED_TO_LAUNCH HOST
 
 .PHONY: bindings
-bindings::
-	tools/need libpmix-dev bindgen pkg-config
-	bindgen "$$(pkg-config --variable=includedir pmix)/pmix_server.h" \
+bindings:: bindgen
+	tools/need libpmix-dev pkg-config
+	$(BINDGEN) "$$(pkg-config --variable=includedir pmix)/pmix_server.h" \
 	    --output sys/pmix-sys/src/bindings.rs --rust-edition 2024 --rust-target 1.85 \
 	    --dynamic-loading Pmix --wrap-unsafe-ops --generate-cstr --with-derive-default \
 	    --no-doc-comments --no-layout-tests --no-prepend-enum-name \

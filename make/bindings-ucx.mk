@@ -15,13 +15,13 @@ UCX_TYPES := ucp_feature ucp_params_field ucp_context_attr_field ucp_worker_para
 VERBS_FUNCTIONS := ibv_get_device_list ibv_free_device_list ibv_get_device_name \
     ibv_open_device ibv_close_device ibv_query_device ibv_query_port
 
-BINDGEN_LOADED := bindgen --no-doc-comments --no-layout-tests --no-prepend-enum-name \
+BINDGEN_LOADED = $(BINDGEN) --no-doc-comments --no-layout-tests --no-prepend-enum-name \
     --with-derive-default --no-derive-debug --dynamic-link-require-all --wrap-unsafe-ops \
     --rust-target 1.85 --rust-edition 2024 --rustfmt-configuration-file $(CURDIR)/rustfmt.toml
 
 .PHONY: bindings
-bindings::
-	tools/need libucx-dev libibverbs-dev libclang-dev
+bindings:: bindgen
+	tools/need libucx-dev libibverbs-dev
 	$(BINDGEN_LOADED) --dynamic-loading Ucp --opaque-type '_IO_FILE|sockaddr.*' \
 	    $(UCX_FUNCTIONS:%=--allowlist-function %) $(UCX_TYPES:%=--allowlist-type %) \
 	    --allowlist-var 'UCP_API_M(AJ|IN)OR' \
