@@ -60,7 +60,6 @@ pub struct OfiProvider {
     offload: Offload,
     /// Receives that have matched, and that libfabric has had no room for.
     starved: VecDeque<usize>,
-    has_met_itself: bool,
     /// What has happened since the last [`Provider::progress`].
     events: Events,
 }
@@ -135,7 +134,6 @@ impl OfiProvider {
             claimed: Slab::new(),
             spares: Spares::default(),
             starved: VecDeque::new(),
-            has_met_itself: false,
             events: Events::default(),
             endpoint,
         };
@@ -240,12 +238,7 @@ impl Provider for OfiProvider {
     }
 
     fn send(&mut self, send: &SendOp) -> Result<Sent, Fault> {
-        match self.start_send(send) {
-            Ok(Sent::TryAgain) if send.peer == self.me && !self.has_met_itself => {
-                self.connect_and_send_to_itself(send)
-            }
-            sent => sent,
-        }
+        self.start_send(send)
     }
 
     fn receive(&mut self, receive: &RecvOp) -> Result<Received, Fault> {

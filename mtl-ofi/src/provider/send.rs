@@ -1,7 +1,5 @@
 //! Sends: whole at once, or announced and then piece by piece as the receiver pulls.
 
-use std::time::{Duration, Instant};
-
 use tagweave_common::{Fault, PeerId, SendBuffer, SendMode, SendOp, Sent, Status, Token};
 
 use super::flush::Receipt;
@@ -9,8 +7,8 @@ use super::{LONGEST_COPIED_PIECE, OfiProvider, Purpose};
 use crate::fabric::{Address, Label, Refusal};
 use crate::wire::{Announcement, Kind, LONGEST_INLINE, LONGEST_PACKET, Packet, Pull};
 
-/// How long a process tries to connect to itself before it goes on in the background.
-const LONGEST_CONNECT: Duration = Duration::from_secs(1);
+/// Programs count on a send of this length to themselves being over at once, as it is on ob1.
+const LONGEST_TO_ITSELF: usize = 4 << 10;
 
 /// A message that has been announced.
 pub struct Sending {
@@ -34,16 +32,19 @@ impl OfiProvider {
     #[inline]
     pub(super) fn start_send(&mut self, send: &SendOp) -> Result<Sent, Fault> {
         let SendOp { peer, token, ref buffer, .. } = *send;
-        let Some(address) = self.peers.address_for_message(peer)? else {
-            return Ok(Sent::TryAgain);
-        };
+        let address = self.peers.address_for_message(peer)?;
         let (kind, limit) = match self.is_offloaded(send.envelope.cid) {
             false => (Kind::Inbox, self.inbox.limit),
             true if !self.offload.has_room_to_send() => (Kind::Whole, LONGEST_INLINE),
             true if buffer.as_slice().is_some() => (Kind::Whole, self.plan.whole_limit),
             true => (Kind::Whole, self.plan.whole_limit.min(LONGEST_COPIED_PIECE)),
         };
-        if buffer.len() > limit || send.mode == SendMode::Synchronous {
+        let is_whole = buffer.len() <= limit && send.mode == SendMode::Standard;
+        if is_whole && peer == self.me && buffer.len() <= LONGEST_TO_ITSELF {
+            return Ok(self.send_to_itself(kind, send));
+        }
+        let Some(address) = address else { return Ok(Sent::TryAgain) };
+        if !is_whole {
             self.announce(send);
             return Ok(Sent::Posted);
         }
@@ -66,19 +67,12 @@ impl OfiProvider {
         }
     }
 
-    /// Programs count on a short send to themselves being over at once, the first one too. The
-    /// connection that it needs waits for no other process.
-    #[cold]
-    pub(super) fn connect_and_send_to_itself(&mut self, send: &SendOp) -> Result<Sent, Fault> {
-        self.has_met_itself = true;
-        let began = Instant::now();
-        loop {
-            self.poll();
-            match self.start_send(send) {
-                Ok(Sent::TryAgain) if began.elapsed() < LONGEST_CONNECT => std::thread::yield_now(),
-                sent => return sent,
-            }
-        }
+    #[inline(never)]
+    fn send_to_itself(&mut self, kind: Kind, SendOp { envelope, buffer, .. }: &SendOp) -> Sent {
+        let copy = &mut [0; LONGEST_TO_ITSELF][..buffer.len()];
+        buffer.read(0, copy);
+        self.send_bytes(self.me, self.plan.tags.label(kind, envelope), copy);
+        Sent::Done
     }
 
     #[inline]
