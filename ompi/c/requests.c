@@ -30,6 +30,10 @@ static bool may_be_withdrawn(const request_t *request) {
 static ALWAYS_INLINE void complete(request_t *request, const struct outcome *outcome, int error) {
     ompi_request_t *header = &request->base.req_ompi;
     set_status(&header->req_status, outcome);
+    /* The callbacks of one-sided calls read the tag of a send, as ob1 gives it. */
+    if (request->base.req_type == MCA_PML_REQUEST_SEND) {
+        header->req_status.MPI_TAG = request->base.req_tag;
+    }
     header->req_status.MPI_ERROR = error;
     ompi_request_complete(header, true);
 }

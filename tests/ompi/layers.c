@@ -110,6 +110,27 @@ CASE(windows, one_sided_calls_work_while_their_target_is_blocked) {
     free(out), free(exposed);
 }
 
+/* osc/pt2pt tells the two kinds of epoch apart by the tag in the status of its reply. */
+CASE(windows, replies_are_counted_in_both_kinds_of_epoch) {
+    unsigned char *exposed = pattern(LARGE, rank);
+    unsigned char *in = malloc(LARGE);
+    MPI_Win window;
+    MPI_Win_create(exposed, LARGE, 1, MPI_INFO_NULL, WORLD, &window);
+    for (int round = 0; round < 4; round++) {
+        int len = round % 2 ? LARGE : 8;
+        bool passive = round < 2;
+        memset(in, 0, len);
+        passive ? MPI_Win_lock(MPI_LOCK_SHARED, right, 0, window) : MPI_Win_fence(0, window);
+        MPI_Get_accumulate(NULL, 0, MPI_BYTE, in, len, MPI_BYTE, right, 0, len, MPI_BYTE, MPI_NO_OP,
+                           window);
+        passive ? MPI_Win_unlock(right, window) : MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
+        CHECK(has_pattern(in, len, right));
+        MPI_Barrier(WORLD);
+    }
+    MPI_Win_free(&window);
+    free(in), free(exposed);
+}
+
 CASE(core, a_file_is_written_and_read_together) {
     MPI_File file;
     unsigned char *bytes = pattern(LARGE, rank);
