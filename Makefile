@@ -5,8 +5,11 @@ CONDA_OMPI5 = $$(tools/conda-env ompi5 openmpi=5.0 ucx libfabric)
 PACKAGES := -p tagweave -p tagweave-cli -p tagweave-ompi
 BUILD := cargo build --release $(PACKAGES)
 
-.PHONY: all
+.PHONY: all command
 all:
 	$(BUILD) --bins --examples
+
+command:
+	$(BUILD) --bins
 
 include $(sort $(wildcard make/*.mk))

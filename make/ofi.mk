@@ -25,9 +25,9 @@ define test_ofi
 endef
 
 .PHONY: test-ofi test-ofi-conda
-test-ofi: all
+test-ofi: command
 	tools/need libfabric1
 	$(call test_ofi,,$(OFI_SETUPS))
 
-test-ofi-conda: all
+test-ofi-conda: command
 	$(call test_ofi,$(CONDA_OMPI5)/lib,$(OFI_SETUPS) $(OFI_SETUPS_2))

@@ -7,10 +7,10 @@ RDMA_SHORT := sizes_around_each_power long_message_is_truncated order_holds_betw
     matched_probe_is_not_overtaken members_with_different_cids
 
 .PHONY: test-rdma test-rdma-short
-test-rdma: all kit
+test-rdma: command kit
 	tools/need $(RDMA_PACKAGES)
 	tests/rdma/machine 900 env WITH_OPEN_MPI=1 $(RDMA_CASES)
 
-test-rdma-short: all
+test-rdma-short: command
 	tools/need $(RDMA_PACKAGES)
 	tests/rdma/machine 300 $(RDMA_CASES) $(RDMA_SHORT)

@@ -13,9 +13,9 @@ define test_ucx
 endef
 
 .PHONY: test-ucx test-ucx-conda
-test-ucx: all
+test-ucx: command
 	tools/need libucx0
 	$(call test_ucx,)
 
-test-ucx-conda: all
+test-ucx-conda: command
 	$(call test_ucx,$(CONDA_OMPI5)/lib)
