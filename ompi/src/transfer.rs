@@ -82,10 +82,11 @@ unsafe extern "C" fn tagweave_start_receive(
 ) {
     let (layer, waiting) = (layer(), Waiting::Request(request));
     let mut core = layer.pml.lock();
-    // SAFETY: the request, which holds the transfer, cannot complete while the lock is held.
+    // SAFETY: the transfer is the caller's, or lies in a persistent request, which cannot complete
+    // while the lock is held.
     match layer.begin_receive(&mut core, unsafe { &*transfer }, claimed, 0) {
         Ok(Started::Pending(id)) => {
-            // SAFETY: as above.
+            // SAFETY: the request cannot complete while the lock is held.
             unsafe { operation.write(id.0) };
             core.notify(id, waiting.cookie());
         }
