@@ -1,7 +1,7 @@
 //! What a rank does between two polls: spin, give way, or sleep.
 
 use std::os::fd::{BorrowedFd, RawFd};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -20,7 +20,13 @@ const PATIENCE: u32 = 512;
 /// Most messages come within this time, so no system call is made before it.
 const PURE_SPIN: Duration = Duration::from_micros(20);
 /// A yield that took longer than this ran another thread.
-const SWITCH: Duration = Duration::from_micros(2);
+const SWITCH: Duration = Duration::from_micros(1);
+/// The timed yields in a row that must run nobody else before a core counts as this rank's own.
+/// One proves little: the scheduler may pass over a thread that has had its share.
+const QUICK_YIELDS: u32 = 4;
+/// In a job with more ranks than cores, one early yield in this many is timed. After a switch of
+/// processes the clock is a page that must be looked up again.
+const SAMPLING: u32 = 8;
 /// A yield that took longer than this ran a thread that does not yield back.
 const TIME_SLICE: Duration = Duration::from_micros(700);
 /// How long to sleep rather than yield after that. The scheduler favours a sleeper that wakes.
@@ -37,7 +43,8 @@ pub(crate) struct Pace {
     spin: Duration,
     /// Whether the job itself has more ranks here than cores. Long yields are then the rule.
     oversubscribed: bool,
-    crowded: AtomicBool,
+    /// The quick yields still wanted. Until there are none, a wait yields between all polls.
+    crowding: AtomicU32,
     origin: Instant,
     /// In nanoseconds from `origin`.
     shy_until: AtomicU64,
@@ -50,7 +57,7 @@ impl Pace {
         Self {
             spin: context.parameters.get(&SPIN),
             oversubscribed,
-            crowded: oversubscribed.into(),
+            crowding: if oversubscribed { QUICK_YIELDS } else { 0 }.into(),
             origin: Instant::now(),
             shy_until: 0.into(),
         }
@@ -58,7 +65,12 @@ impl Pace {
 
     #[inline(always)]
     pub(crate) fn patience(&self) -> u32 {
-        if self.crowded.load(Relaxed) { 0 } else { PATIENCE }
+        if self.is_crowded() { 0 } else { PATIENCE }
+    }
+
+    #[inline(always)]
+    fn is_crowded(&self) -> bool {
+        self.crowding.load(Relaxed) > 0
     }
 
     fn is_shy(&self, now: Instant) -> bool {
@@ -68,15 +80,17 @@ impl Pace {
     /// Yields, and learns from how long that took.
     fn give_way(&self, before: Instant) {
         std::thread::yield_now();
-        if self.oversubscribed {
-            return;
-        }
         let after = Instant::now();
         let away = after - before;
-        self.crowded.store((SWITCH..TIME_SLICE).contains(&away), Relaxed);
-        if away >= TIME_SLICE {
+        let crowding = if away < SWITCH {
+            self.crowding.load(Relaxed).saturating_sub(1)
+        } else if away < TIME_SLICE || self.oversubscribed {
+            QUICK_YIELDS
+        } else {
             self.shy_until.store((after + SHY_PERIOD - self.origin).as_nanos() as u64, Relaxed);
-        }
+            0
+        };
+        self.crowding.store(crowding, Relaxed);
     }
 }
 
@@ -114,10 +128,7 @@ impl Waiter {
             return;
         }
         self.polls = self.polls.wrapping_add(1);
-        if self.polls.is_multiple_of(POLLS_PER_LOOK)
-            || self.sleeps > 0
-            || pml.pace.crowded.load(Relaxed)
-        {
+        if self.polls.is_multiple_of(POLLS_PER_LOOK) || self.sleeps > 0 || pml.pace.is_crowded() {
             self.idle(pml, rest);
         }
     }
@@ -139,7 +150,7 @@ impl Waiter {
     /// How many polls to make before the next pause.
     #[inline(always)]
     pub fn next_burst(&mut self, pml: &Pml) -> u32 {
-        if self.has_slept() || pml.pace.crowded.load(Relaxed) {
+        if self.has_slept() || pml.pace.is_crowded() {
             return 1;
         }
         self.polls |= BURST - 1;
@@ -148,22 +159,23 @@ impl Waiter {
 
     #[cold]
     fn idle(&mut self, pml: &Pml, rest: Rest) {
-        let (pace, now) = (&pml.pace, Instant::now());
+        let (pace, crowded) = (&pml.pace, pml.pace.is_crowded());
+        let takes_turns = pace.oversubscribed && self.polls < TURNS && self.sleeps == 0;
+        if crowded && !pml.lock().count_yield().is_multiple_of(SAMPLING) && takes_turns {
+            return std::thread::yield_now();
+        }
+        let now = Instant::now();
         let idle = now - *self.idle_since.get_or_insert(now);
-        let crowded = pace.crowded.load(Relaxed);
-        if idle < PURE_SPIN.min(pace.spin) && !crowded {
+        let pure_spin = if pace.oversubscribed { SWITCH } else { PURE_SPIN };
+        if idle < pure_spin.min(pace.spin) && !crowded {
             return;
         }
-        let is_early = idle < pace.spin || (pace.oversubscribed && self.polls < TURNS);
-        let is_drowsy = !is_early || self.sleeps > 0 || pace.is_shy(now);
+        let is_drowsy = !takes_turns && (idle >= pace.spin || self.sleeps > 0 || pace.is_shy(now));
         if let (Rest::SleepUntil(deadline), true) = (rest, is_drowsy) {
             let most = deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(now));
             return self.sleep(pml, idle, most);
         }
-        pace.give_way(now);
-        if crowded {
-            pml.lock().count_yield();
-        }
+pace.give_way(now);
     }
 
     fn sleep(&mut self, pml: &Pml, idle: Duration, most: Duration) {

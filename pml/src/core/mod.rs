@@ -73,6 +73,7 @@ pub struct Core {
     inbox: Inbox,
     counters: Counters,
     polls: u32,
+    yields: u32,
     last_thorough: Duration,
     last_tick: Duration,
     sleepers: u32,
@@ -131,6 +132,7 @@ impl Core {
             inbox,
             counters: Counters::default(),
             polls: 0,
+yields: 0,
             last_thorough: Duration::ZERO,
             last_tick: coarse_now(),
             sleepers: 0,
@@ -270,8 +272,11 @@ impl Core {
         any
     }
 
-    pub(crate) fn count_yield(&mut self) {
+    /// Returns how many there have been, which wraps.
+    pub(crate) fn count_yield(&mut self) -> u32 {
         self.polls += YIELD;
+        self.yields = self.yields.wrapping_add(1);
+        self.yields
     }
 
     /// Unless the answer is [`Arm::Busy`], the caller sleeps and then calls [`wake_up`](Self::wake_up).
