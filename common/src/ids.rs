@@ -115,6 +115,15 @@ pub struct Envelope {
     pub tag: Tag,
 }
 
+impl Envelope {
+    /// A copy, made one [`field`] at a time.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn by_fields(&self) -> Self {
+        Self { cid: field(&self.cid), source: field(&self.source), tag: field(&self.tag) }
+    }
+}
+
 /// The messages that a receive or a probe accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {

@@ -47,6 +47,17 @@ pub trait Provider: Send {
     /// progress and offers the same send before any later one to that peer.
     fn send(&mut self, send: &SendOp) -> Result<Sent, Fault>;
 
+    /// The longest message to offer to [`inject`](Self::inject). It never changes.
+    fn inject_limit(&self) -> usize {
+        0
+    }
+
+    /// Sends a standard message as [`Sent::Done`], or returns false having sent nothing, and
+    /// [`send`](Self::send) follows. Its arguments fit registers, which is all that it is for.
+    fn inject(&mut self, _peer: PeerId, _envelope: &Envelope, _bytes: &[u8]) -> bool {
+        false
+    }
+
     /// Starts a receive. However many are posted, none is refused.
     fn receive(&mut self, receive: &RecvOp) -> Result<Received, Fault>;
 

@@ -6,9 +6,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use tagweave_common::{
-    Envelope, Fault, PeerId, SendBuffer, SendMode, SendOp, Sent, Status, Token, field,
-};
+use tagweave_common::{Envelope, Fault, PeerId, SendBuffer, SendMode, SendOp, Sent, Status, Token};
 
 use crate::frame::Kind;
 use crate::protocol::{PeerState, Protocol};
@@ -51,26 +49,18 @@ impl PeerState {
     }
 }
 
-/// What a send is made of, read one [`field`] at a time.
-#[inline(always)]
-fn parts(SendOp { peer, envelope, buffer, .. }: &SendOp) -> (PeerId, Envelope, SendBuffer) {
-    let Envelope { cid, source, tag } = envelope;
-    (
-        peer.by_fields(),
-        Envelope { cid: field(cid), source: field(source), tag: field(tag) },
-        buffer.by_fields(),
-    )
-}
-
 impl Protocol {
-    /// Sends a message in one go, if it is one that the link has a quick way for.
+    /// Sends a standard message in one go, if the link's quick way takes it.
     #[inline(always)]
-    pub(crate) fn send_short(&mut self, link: &mut impl Link, send: &SendOp) -> bool {
-        let (peer, envelope, buffer) = parts(send);
-        let (Some(state), Some(body)) = (self.peers.get_mut(peer), buffer.as_slice()) else {
-            return false;
-        };
-        let sent = state.kind_for(body.len(), send.mode) == Kind::Eager
+    pub(crate) fn inject(
+        &mut self,
+        link: &mut impl Link,
+        peer: PeerId,
+        envelope: Envelope,
+        body: &[u8],
+    ) -> bool {
+        let Some(state) = self.peers.get_mut(peer) else { return false };
+        let sent = state.kind_for(body.len(), SendMode::Standard) == Kind::Eager
             && state.queue.is_empty()
             && link.write_short(peer, Header::new(Kind::Eager, envelope, 0, body.len()), body);
         if sent {
@@ -79,9 +69,10 @@ impl Protocol {
         sent
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn send(&mut self, link: &mut impl Link, send: &SendOp) -> Result<Sent, Fault> {
-        let ((peer, envelope, buffer), awaited) = (parts(send), send.awaited);
+        let (peer, envelope) = (send.peer.by_fields(), send.envelope.by_fields());
+        let (buffer, awaited) = (send.buffer.by_fields(), send.awaited);
         let state = self.peers.get_mut(peer).ok_or(Fault::PeerLost(peer))?;
         let kind = state.kind_for(buffer.len(), send.mode);
         if matches!(kind, Kind::Eager | Kind::EagerSynchronous) {

@@ -135,10 +135,15 @@ impl<L: Link> Provider for Engine<L> {
     }
 
     fn send(&mut self, send: &SendOp) -> Result<Sent, Fault> {
-        if self.protocol.send_short(&mut self.link, send) {
-            return Ok(Sent::Done);
-        }
         self.protocol.send(&mut self.link, send)
+    }
+
+    fn inject_limit(&self) -> usize {
+        L::SHORT_LIMIT
+    }
+
+    fn inject(&mut self, peer: PeerId, envelope: &Envelope, bytes: &[u8]) -> bool {
+        self.protocol.inject(&mut self.link.0, peer, envelope.by_fields(), bytes)
     }
 
     fn receive(&mut self, receive: &RecvOp) -> Result<Received, Fault> {

@@ -9,7 +9,6 @@
 struct ompi_communicator_t;
 struct ompi_group_t;
 struct opal_convertor_t;
-struct request;
 
 struct peer {
     uint32_t job, index;
@@ -25,6 +24,7 @@ struct limits {
     uint32_t communicators;
     int32_t max_tag;
     bool extended_cids;
+    size_t inject;
 };
 
 struct group {
@@ -66,6 +66,11 @@ struct transfer {
     struct cursor *cursor;
 };
 
+/* A request, as far as Rust knows it. */
+struct ticket {
+    uint32_t operation;
+};
+
 enum verdict {
     VERDICT_DONE,
     VERDICT_PENDING,
@@ -101,14 +106,20 @@ void tagweave_abort_for(struct peer lost);
 /* A send answers whether it has succeeded, and has an outcome only if not. */
 bool tagweave_send(const struct transfer *transfer, struct outcome *outcome);
 void tagweave_receive(const struct transfer *transfer, void *claimed, struct outcome *outcome);
-/* These leave a pending operation's id in `operation`. Its end goes to bridge_succeed() or
- * bridge_fail(), as soon as it has a request. */
+/* The end of a pending operation goes to bridge_succeed() or bridge_fail(), as soon as it has a
+ * ticket. */
 bool tagweave_start_send(const struct transfer *transfer, uint32_t *operation,
                          struct outcome *outcome);
-void tagweave_adopt_send(uint32_t operation, struct request *request);
-void tagweave_start_receive(const struct transfer *transfer, void *claimed, struct request *request,
-                            uint32_t *operation);
-void tagweave_cancel(uint32_t operation, struct request *request);
+void tagweave_adopt_send(struct ticket *ticket);
+void tagweave_start_receive(const struct transfer *transfer, void *claimed, struct ticket *ticket);
+void tagweave_cancel(struct ticket *ticket);
+/* The usual calls: on host memory without gaps, and without fault tolerance. Their arguments fit
+ * registers. The first completes a short standard send, or does nothing and answers false. */
+bool tagweave_inject(const void *base, size_t len, uint32_t comm, int rank, int tag);
+void tagweave_receive_usual(void *base, size_t len, uint32_t comm, int rank, int tag,
+                            struct outcome *outcome);
+void tagweave_start_usual_receive(void *base, size_t len, uint32_t comm, int rank, int tag,
+                                  struct ticket *ticket);
 /* With `claimed`, the probe is a matched one. It is pending if it found nothing. */
 void tagweave_probe(const struct address *address, bool blocking, void **claimed,
                     struct outcome *outcome);
@@ -131,10 +142,10 @@ _Noreturn void bridge_abort(void);
 /* Gives the other components a turn. Says whether one of them must be polled without a pause. */
 bool bridge_progress_others(bool may_yield);
 
-void bridge_succeed(struct request *request, int source, int tag, size_t len);
+void bridge_succeed(struct ticket *ticket, int source, int tag, size_t len);
 /* The same, unless that could call back into the layer. */
-bool bridge_try_succeed(struct request *request, int source, int tag, size_t len);
-void bridge_fail(struct request *request, const struct outcome *outcome);
+bool bridge_try_succeed(struct ticket *ticket, int source, int tag, size_t len);
+void bridge_fail(struct ticket *ticket, const struct outcome *outcome);
 void *bridge_buffer_take(size_t len);
 void bridge_buffer_return(void *buffer);
 /* Goes to `offset`, or to the start of the value that a packing convertor cannot split there. */

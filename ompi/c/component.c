@@ -179,7 +179,7 @@ static mca_pml_base_module_t *open_module(int *priority, bool progress_threads, 
     }
     /* One-sided calls use the BTLs. A site may have none, which is no fault until one is needed. */
     mca_bml_base_init(progress_threads, threads);
-    messages_open(&module);
+    messages_open(&module, &limits);
     module.pml_max_contextid = limits.communicators;
     module.pml_max_tag = limits.max_tag;
 #if HAS_SESSIONS

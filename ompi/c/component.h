@@ -40,34 +40,44 @@
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 
-/* Fault tolerance and debuggers read every PML request as an mca_pml_base_request_t. */
+/* Fault tolerance reads every PML request as an mca_pml_base_request_t. A usual request touches
+ * nothing past its `req_datatype`, which keeps more of them in the cache. */
 typedef struct request {
-    mca_pml_base_request_t base;
-    /* One for the program's handle, and one for each operation that has not ended. */
-    volatile int32_t holds;
-    uint32_t operation;
-    bool has_cursor, has_lost;
-    /* The peer whose loss ended the operation, if `has_lost`. Most requests touch nothing from
-     * here on, which keeps more of them in the cache. */
+    union {
+        mca_pml_base_request_t base;
+        /* Ours lie in the two words that the base leaves to its PML. */
+        struct {
+            ompi_request_t header;
+            struct ticket ticket;
+            /* One for the program's handle, and one for each operation that has not ended. */
+            volatile int32_t holds;
+        };
+    };
+    /* The peer whose loss ended the operation, if `has_lost`. */
+    bool has_lost;
     struct peer lost;
     /* Only in a persistent request. */
     struct transfer transfer;
+    /* Only with a `req_datatype`. */
     struct cursor cursor;
 } request_t;
 
+_Static_assert(offsetof(request_t, holds) + sizeof(int32_t) == offsetof(request_t, base.req_type),
+               "the ticket and the holds lie before anything that Open MPI reads");
+
 /* Starts to fetch what is always touched. Where thousands are in use, it is in a far cache. */
 static inline void request_warm(const request_t *request) {
-    __builtin_prefetch(&request->base.req_ompi.super, 1);
-    __builtin_prefetch(&request->base.req_ompi.req_status, 1);
-    __builtin_prefetch(&request->base.req_ompi.req_complete_cb, 1);
-    __builtin_prefetch((const void *)&request->holds, 1);
+    __builtin_prefetch(&request->header.super, 1);
+    __builtin_prefetch(&request->header.req_status, 1);
+    __builtin_prefetch(&request->ticket, 1);
 }
 
 /* component.c */
 struct peer peer_of(opal_process_name_t name);
 
 /* messages.c */
-void messages_open(mca_pml_base_module_t *module);
+void messages_open(mca_pml_base_module_t *module, const struct limits *limits);
+bool try_to_inject(const struct transfer *transfer);
 void cursor_close(struct cursor *cursor);
 void cursor_rewind(struct cursor *cursor);
 int error_class(enum verdict verdict, uint32_t comm);
@@ -76,7 +86,9 @@ void set_status(ompi_status_public_t *status, const struct outcome *outcome);
 /* requests.c */
 int requests_open(void);
 void requests_close(void);
-request_t *request_new(ompi_communicator_t *comm, bool persistent);
+request_t *request_new(ompi_communicator_t *comm, enum mode mode, bool persistent);
+void request_activate(request_t *request, int tag);
+void request_heed_loss(const request_t *request);
 void request_start(request_t *request, const struct transfer *transfer, void *claimed);
 void request_adopt(request_t *request, const struct outcome *outcome);
 int request_start_all(size_t count, ompi_request_t **requests);

@@ -17,6 +17,10 @@ _Static_assert(MPI_ANY_SOURCE == -1 && MPI_ANY_TAG == -1, "ANY in bridge.rs");
 
 /* Whether a buffer may be in a device's memory, which only a convertor can tell. */
 static bool has_accelerator;
+/* The flag of the datatypes whose calls are usual. With a device or fault tolerance, none are. */
+static uint16_t usual_types;
+/* One more than the longest message that may be injected, or zero if none may. */
+static size_t inject_below;
 /* The predefined types of over 16 bytes, by the bits of `bdt_used`, which differ by release. */
 static uint32_t wide_values;
 
@@ -103,20 +107,38 @@ static inline bool is_plain(struct call call) {
                                 (call.count == 1 && (flags & OPAL_DATATYPE_FLAG_CONTIGUOUS)));
 }
 
+static inline bool is_usual(struct call call) {
+    return OPAL_LIKELY(call.type->super.flags & usual_types);
+}
+
+static ALWAYS_INLINE struct transfer plain_transfer(struct call call) {
+    return (struct transfer){
+        .address = {COMM_INDEX(call.comm), call.rank, call.tag},
+        .mode = call.mode,
+        .base = (char *)call.buffer + call.type->super.true_lb,
+        .len = call.count * call.type->super.size,
+    };
+}
+
 /* `cursor` and `convertor` are touched only if the call is not plain. */
 static ALWAYS_INLINE void describe(struct transfer *transfer, struct call call,
                                    struct cursor *cursor, opal_convertor_t *convertor) {
-    opal_datatype_t *type = &call.type->super;
-    *transfer = (struct transfer){
-        .address = {COMM_INDEX(call.comm), call.rank, call.tag},
-        .mode = call.mode,
-        .base = (char *)call.buffer + type->true_lb,
-        .len = call.count * type->size,
-    };
+    *transfer = plain_transfer(call);
     if (OPAL_UNLIKELY(!is_plain(call)) && transfer->len > 0 &&
-        open_cursor(transfer, cursor, convertor, call.buffer, call.count, type)) {
+        open_cursor(transfer, cursor, convertor, call.buffer, call.count, &call.type->super)) {
         transfer->cursor = cursor;
     }
+}
+
+ALWAYS_INLINE bool try_to_inject(const struct transfer *transfer) {
+    struct address to = transfer->address;
+    return transfer->mode == MODE_STANDARD && transfer->len < inject_below && !transfer->cursor &&
+           tagweave_inject(transfer->base, transfer->len, to.comm, to.rank, to.tag);
+}
+
+static ALWAYS_INLINE bool is_injected(struct call call) {
+    struct transfer transfer = plain_transfer(call);
+    return is_usual(call) && try_to_inject(&transfer);
 }
 
 int error_class(enum verdict verdict, uint32_t comm) {
@@ -143,6 +165,13 @@ void set_status(ompi_status_public_t *status, const struct outcome *outcome) {
     status->_cancelled = outcome->verdict == VERDICT_CANCELLED;
 }
 
+static ALWAYS_INLINE int report(const struct outcome *outcome, const ompi_communicator_t *comm,
+                                ompi_status_public_t *status) {
+    if (status != MPI_STATUS_IGNORE) set_status(status, outcome);
+    if (OPAL_LIKELY(outcome->verdict == VERDICT_DONE)) return MPI_SUCCESS;
+    return error_class(outcome->verdict, COMM_INDEX(comm));
+}
+
 static ALWAYS_INLINE int block(struct call call, void *claimed, ompi_status_public_t *status) {
     struct transfer transfer;
     struct cursor cursor;
@@ -155,29 +184,27 @@ static ALWAYS_INLINE int block(struct call call, void *claimed, ompi_status_publ
         outcome.verdict = VERDICT_DONE;
     }
     if (OPAL_UNLIKELY(transfer.cursor)) cursor_close(&cursor);
-    if (status != MPI_STATUS_IGNORE) set_status(status, &outcome);
-    if (OPAL_LIKELY(outcome.verdict == VERDICT_DONE)) return MPI_SUCCESS;
-    return error_class(outcome.verdict, transfer.address.comm);
+    return report(&outcome, call.comm, status);
 }
 
 /* Without `transfer`, the request is persistent and keeps its own. */
 static ALWAYS_INLINE request_t *prepare(struct call call, struct transfer *transfer,
                                         ompi_request_t **handle) {
-    request_t *request = request_new(call.comm, !transfer);
+    request_t *request = request_new(call.comm, call.mode, !transfer);
     if (OPAL_UNLIKELY(!request)) return NULL;
     mca_pml_base_request_t *base = &request->base;
     if (!transfer) transfer = &request->transfer;
     describe(transfer, call, &request->cursor, &base->req_convertor);
-    request->has_cursor = transfer->cursor != NULL;
     /* The program may free the datatype at once, and a convertor goes on reading it. */
-    if (OPAL_UNLIKELY(request->has_cursor)) {
+    if (OPAL_UNLIKELY(transfer->cursor)) {
         base->req_datatype = call.type;
         OBJ_RETAIN(call.type);
     }
-    base->req_peer = call.rank;
-    base->req_tag = call.tag;
-    base->req_type = call.mode == MODE_RECEIVE ? MCA_PML_REQUEST_RECV : MCA_PML_REQUEST_SEND;
-    *handle = &base->req_ompi;
+    if (FAULT_TOLERANT) {
+        base->req_peer = call.rank;
+        base->req_tag = call.tag;
+    }
+    *handle = &request->header;
     return request;
 }
 
@@ -192,25 +219,24 @@ static ALWAYS_INLINE int start(struct call call, void *claimed, ompi_request_t *
 static int pml_send(const void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
                     mca_pml_base_send_mode_t mode, ompi_communicator_t *comm) {
     struct call call = {buffer, count, type, rank, tag, mode_of(mode), comm};
-    return block(call, NULL, MPI_STATUS_IGNORE);
+    return is_injected(call) ? OMPI_SUCCESS : block(call, NULL, MPI_STATUS_IGNORE);
 }
 
 static int pml_isend(const void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
                      mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
                      ompi_request_t **handle) {
     struct call call = {buffer, count, type, rank, tag, mode_of(mode), comm};
+    *handle = &ompi_request_empty;
+    if (OPAL_LIKELY(is_injected(call))) return OMPI_SUCCESS;
     if (OPAL_UNLIKELY(!is_plain(call))) return start(call, NULL, handle);
-    struct transfer transfer;
+    struct transfer transfer = plain_transfer(call);
     struct outcome outcome;
     uint32_t operation;
-    describe(&transfer, call, NULL, NULL);
-    if (OPAL_LIKELY(tagweave_start_send(&transfer, &operation, &outcome))) {
-        *handle = &ompi_request_empty;
-        return OMPI_SUCCESS;
-    }
+    if (tagweave_start_send(&transfer, &operation, &outcome)) return OMPI_SUCCESS;
     request_t *request = prepare(call, &transfer, handle);
     if (OPAL_UNLIKELY(!request)) ompi_rte_abort(1, "tagweave: no memory is left for a request");
-    request->operation = operation;
+    request->ticket.operation = operation;
+    request_activate(request, tag);
     request_adopt(request, &outcome);
     return OMPI_SUCCESS;
 }
@@ -224,12 +250,26 @@ static int pml_isend_init(const void *buffer, size_t count, ompi_datatype_t *typ
 
 static int pml_recv(void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
                     ompi_communicator_t *comm, ompi_status_public_t *status) {
-    return block((struct call){buffer, count, type, rank, tag, MODE_RECEIVE, comm}, NULL, status);
+    struct call call = {buffer, count, type, rank, tag, MODE_RECEIVE, comm};
+    if (!is_usual(call)) return block(call, NULL, status);
+    struct transfer plain = plain_transfer(call);
+    struct outcome outcome;
+    tagweave_receive_usual(plain.base, plain.len, plain.address.comm, rank, tag, &outcome);
+    return report(&outcome, comm, status);
 }
 
 static int pml_irecv(void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
                      ompi_communicator_t *comm, ompi_request_t **handle) {
-    return start((struct call){buffer, count, type, rank, tag, MODE_RECEIVE, comm}, NULL, handle);
+    struct call call = {buffer, count, type, rank, tag, MODE_RECEIVE, comm};
+    if (!is_usual(call)) return start(call, NULL, handle);
+    request_t *request = request_new(comm, MODE_RECEIVE, false);
+    if (OPAL_UNLIKELY(!request)) return OMPI_ERR_OUT_OF_RESOURCE;
+    request_activate(request, tag);
+    *handle = &request->header;
+    struct transfer plain = plain_transfer(call);
+    tagweave_start_usual_receive(plain.base, plain.len, plain.address.comm, rank, tag,
+                                 &request->ticket);
+    return OMPI_SUCCESS;
 }
 
 static int pml_irecv_init(void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
@@ -298,7 +338,7 @@ static int pml_imrecv(void *buffer, size_t count, ompi_datatype_t *type, ompi_me
     return receive_claimed(buffer, count, type, message, handle, MPI_STATUS_IGNORE);
 }
 
-void messages_open(mca_pml_base_module_t *module) {
+void messages_open(mca_pml_base_module_t *module, const struct limits *limits) {
     wide_values = opal_datatype_long_double_complex.bdt_used;
 #if HAS_SESSIONS
     if (&opal_datatype_float128_complex) wide_values |= opal_datatype_float128_complex.bdt_used;
@@ -308,6 +348,8 @@ void messages_open(mca_pml_base_module_t *module) {
 #else
     has_accelerator = OPAL_CUDA_SUPPORT && opal_cuda_support;
 #endif
+    usual_types = has_accelerator || FAULT_TOLERANT ? 0 : OPAL_DATATYPE_FLAG_NO_GAPS;
+    inject_below = FAULT_TOLERANT ? 0 : limits->inject + 1;
     module->pml_send = pml_send;
     module->pml_isend = pml_isend;
     module->pml_isend_init = pml_isend_init;

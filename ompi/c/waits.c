@@ -25,8 +25,7 @@ static inline bool has_failed(ompi_request_t *request) {
     if (ompi_request_is_failed(request)) return true;
 #endif
     if (!REQUEST_COMPLETE(request) || request->req_status.MPI_ERROR == MPI_SUCCESS) return false;
-    request_t *own = (request_t *)request;
-    if (own->has_lost) tagweave_abort_for(own->lost);
+    request_heed_loss((request_t *)request);
     return true;
 }
 
@@ -38,29 +37,35 @@ static bool any_has_failed(const struct wait *wait) {
     return false;
 }
 
-/* Drops the requests that are over from the front of the list. */
-static bool all_are_over(void *argument) {
-    struct wait *wait = argument;
-    for (; wait->count > 0; wait->requests++, wait->count--) {
-        ompi_request_t *request = *wait->requests;
-        if (wait->count > AHEAD) request_warm((const request_t *)wait->requests[AHEAD]);
-        if (request->req_state == OMPI_REQUEST_INACTIVE) continue;
-        if (request == &ompi_request_empty) {
-            if (wait->frees) *wait->requests = MPI_REQUEST_NULL;
-            continue;
-        }
-        if (!is_ours(request)) return true;
-        if (!REQUEST_COMPLETE(request)) return any_has_failed(wait);
-        opal_atomic_rmb();
-        if (OPAL_UNLIKELY(request->req_status.MPI_ERROR != MPI_SUCCESS)) return has_failed(request);
-        if (!wait->frees) continue;
-        if (request->req_persistent) {
-            request->req_state = OMPI_REQUEST_INACTIVE;
-        } else {
-            request_free(wait->requests);
-        }
+/* Whether a request has succeeded or is not active. It is then freed, if `frees`. */
+static ALWAYS_INLINE bool is_settled(ompi_request_t **handle, bool frees) {
+    ompi_request_t *request = *handle;
+    if (request == &ompi_request_empty) {
+        if (frees) *handle = MPI_REQUEST_NULL;
+        return true;
+    }
+    if (request->req_state == OMPI_REQUEST_INACTIVE) return true;
+    if (!is_ours(request) || !REQUEST_COMPLETE(request)) return false;
+    opal_atomic_rmb();
+    if (OPAL_UNLIKELY(request->req_status.MPI_ERROR != MPI_SUCCESS)) return false;
+    if (frees && request->req_persistent) {
+        request->req_state = OMPI_REQUEST_INACTIVE;
+    } else if (frees) {
+        request_free(handle);
     }
     return true;
+}
+
+/* Drops the requests that are settled from the front of the list. */
+static bool all_are_over(void *argument) {
+    struct wait *wait = argument;
+    ompi_request_t **next = wait->requests, **end = next + wait->count;
+    for (bool frees = wait->frees; next != end && is_settled(next, frees); next++) {
+        if (end - next > AHEAD) request_warm((const request_t *)next[AHEAD]);
+    }
+    wait->requests = next;
+    wait->count = (size_t)(end - next);
+    return next == end || !is_ours(*next) || has_failed(*next) || any_has_failed(wait);
 }
 
 static bool one_is_over(void *argument) {

@@ -25,6 +25,7 @@ pub(crate) struct Limits {
     pub(crate) communicators: u32,
     pub(crate) max_tag: i32,
     pub(crate) extended_cids: bool,
+    pub(crate) inject: usize,
 }
 
 #[repr(C)]
@@ -68,6 +69,12 @@ pub(crate) struct Transfer {
     pub(crate) base: *mut u8,
     pub(crate) len: usize,
     pub(crate) cursor: *mut crate::cursor::Cursor,
+}
+
+/// Lies in a request, which another thread may complete and free once the lock is released.
+#[repr(C)]
+pub(crate) struct Ticket {
+    pub(crate) operation: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -125,9 +132,14 @@ unsafe extern "C" {
     pub(crate) safe fn bridge_abort() -> !;
     pub(crate) safe fn bridge_progress_others(may_yield: bool) -> bool;
 
-    pub(crate) fn bridge_succeed(request: Opaque, source: i32, tag: i32, len: usize);
-    pub(crate) fn bridge_try_succeed(request: Opaque, source: i32, tag: i32, len: usize) -> bool;
-    pub(crate) fn bridge_fail(request: Opaque, outcome: &Outcome);
+    pub(crate) fn bridge_succeed(ticket: *mut Ticket, source: i32, tag: i32, len: usize);
+    pub(crate) fn bridge_try_succeed(
+        ticket: *mut Ticket,
+        source: i32,
+        tag: i32,
+        len: usize,
+    ) -> bool;
+    pub(crate) fn bridge_fail(ticket: *mut Ticket, outcome: &Outcome);
     pub(crate) safe fn bridge_buffer_take(len: usize) -> *mut u8;
     pub(crate) fn bridge_buffer_return(buffer: *mut u8);
     pub(crate) fn bridge_seek(convertor: Opaque, offset: usize) -> usize;

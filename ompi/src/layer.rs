@@ -63,6 +63,7 @@ extern "C" fn tagweave_open(job: &Job, limits: &mut Limits) -> bool {
                 communicators: layer.most_communicators(),
                 max_tag: properties.layout.max_tag().0,
                 extended_cids: properties.capabilities.contains(Capabilities::EXTENDED_CID),
+                inject: layer.pml.lock().inject_limit(),
             };
             LAYER.store(Box::into_raw(Box::new(layer)), Ordering::Release);
             true

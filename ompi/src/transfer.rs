@@ -5,19 +5,20 @@
 
 use std::{ptr, slice};
 
-use tagweave_common::{Error, Rank, SendBuffer, SendMode, Status, Tag};
+use tagweave_common::{Error, LocalCid, Rank, RecvBuffer, SendBuffer, SendMode, Status, Tag};
 use tagweave_pml::{Attempt, Claimed, Core, OpId, Outgoing, Started};
 
 use crate::bridge::{
-    ANY, Address, Mode, Opaque, Outcome, Transfer, Verdict, bridge_buffer_return,
-    bridge_buffer_take, bridge_fail, bridge_succeed, bridge_try_succeed,
+    Address, Mode, Outcome, Ticket, Transfer, Verdict, bridge_buffer_return, bridge_buffer_take,
+    bridge_fail, bridge_succeed, bridge_try_succeed,
 };
+use crate::comms::incoming;
 use crate::layer::{Layer, layer};
 
 /// Who hears of an operation's end. It travels as a cookie, whose lowest bit tells the two apart.
 #[derive(Clone, Copy)]
 pub(crate) enum Waiting {
-    Request(Opaque),
+    Request(*mut Ticket),
     /// A buffered send's share of the attached buffer.
     Copy(*mut u8),
 }
@@ -43,18 +44,49 @@ extern "C" fn tagweave_send(transfer: &Transfer, outcome: &mut Outcome) -> bool 
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn tagweave_inject(
+    base: *const u8,
+    len: usize,
+    comm: u32,
+    rank: u32,
+    tag: i32,
+) -> bool {
+    // SAFETY: the bytes are the caller's for as long as this call lasts.
+    let buffer = unsafe { SendBuffer::contiguous(base, len) };
+    let bytes = buffer.as_slice().unwrap_or_default();
+    layer().pml.lock().inject(LocalCid(comm), Rank(rank), Tag(tag), bytes)
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn tagweave_receive(
     transfer: &Transfer,
     claimed: Option<Box<Claimed>>,
     outcome: &mut Outcome,
 ) {
-    let layer = layer();
-    let started = layer.begin_receive(&mut layer.pml.lock(), transfer, claimed, layer.patience());
-    match started {
-        Ok(Started::Done(Status { source, tag, len })) => outcome.succeed(source, tag, len),
-        Ok(Started::Pending(id)) => layer.finish_receive(Ok(id), &transfer.address, outcome),
-        Err(why) => layer.finish_receive(Err(why), &transfer.address, outcome),
-    }
+    let (layer, buffer) = (layer(), transfer.receive_buffer());
+    let started = match claimed {
+        Some(message) => layer.pml.lock().receive_claimed(*message, buffer),
+        None => {
+            layer.pml.lock().receive(layer.incoming(&transfer.address), buffer, layer.patience())
+        }
+    };
+    layer.await_receive(started, Some(&transfer.address), outcome);
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tagweave_receive_usual(
+    base: *mut u8,
+    len: usize,
+    comm: u32,
+    rank: i32,
+    tag: i32,
+    outcome: &mut Outcome,
+) {
+    // SAFETY: the bytes are the caller's for as long as this call lasts.
+    let (layer, buffer) = (layer(), unsafe { RecvBuffer::contiguous(base, len) });
+    let incoming = incoming(LocalCid(comm), rank, tag);
+    let started = layer.pml.lock().receive(incoming, buffer, layer.patience());
+    layer.await_receive(started, None, outcome);
 }
 
 /// Returns whether it has succeeded already. Only if not is there an outcome.
@@ -68,45 +100,60 @@ extern "C" fn tagweave_start_send(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tagweave_adopt_send(operation: u32, request: Opaque) {
-    layer().pml.lock().notify(OpId(operation), Waiting::Request(request).cookie());
+unsafe extern "C" fn tagweave_adopt_send(ticket: *mut Ticket) {
+    // SAFETY: nothing can complete the request before this call has told the layer of it.
+    let id = OpId(unsafe { (*ticket).operation });
+    layer().pml.lock().notify(id, Waiting::Request(ticket).cookie());
 }
 
-/// `operation` lies in the request, which another thread may complete once the lock is released.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tagweave_start_receive(
     transfer: *const Transfer,
     claimed: Option<Box<Claimed>>,
-    request: Opaque,
-    operation: *mut u32,
+    ticket: *mut Ticket,
 ) {
-    let (layer, waiting) = (layer(), Waiting::Request(request));
-    let mut core = layer.pml.lock();
-    // SAFETY: the transfer is the caller's, or lies in a persistent request, which cannot complete
-    // while the lock is held.
-    match layer.begin_receive(&mut core, unsafe { &*transfer }, claimed, 0) {
-        Ok(Started::Pending(id)) => {
-            // SAFETY: the request cannot complete while the lock is held.
-            unsafe { operation.write(id.0) };
-            core.notify(id, waiting.cookie());
-        }
-        Ok(Started::Done(Status { source, tag, len })) => {
-            drop(core);
-            waiting.succeed(source, tag, len);
-        }
-        Err(why) => {
-            drop(core);
-            layer.fail(waiting, why);
-        }
-    }
+    let layer = layer();
+    // SAFETY: the transfer is the caller's, or lies in a request that has not started yet.
+    let (incoming, buffer) =
+        unsafe { (layer.incoming(&(*transfer).address), (*transfer).receive_buffer()) };
+    layer.start_receive(ticket, |core, cookie| {
+        let Some(message) = claimed else {
+            return core.receive_and_notify(incoming, buffer, cookie);
+        };
+        core.receive_claimed(*message, buffer).inspect(|started| {
+            if let Started::Pending(id) = *started {
+                core.notify(id, cookie);
+            }
+        })
+    });
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tagweave_cancel(operation: u32, request: Opaque) {
+unsafe extern "C" fn tagweave_start_usual_receive(
+    base: *mut u8,
+    len: usize,
+    comm: u32,
+    rank: i32,
+    tag: i32,
+    ticket: *mut Ticket,
+) {
+    // SAFETY: the bridge keeps the memory until the operation has ended.
+    let buffer = unsafe { RecvBuffer::contiguous(base, len) };
+    layer().start_receive(
+        ticket,
+        #[inline(always)]
+        |core, cookie| core.receive_and_notify(incoming(LocalCid(comm), rank, tag), buffer, cookie),
+    );
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tagweave_cancel(ticket: *mut Ticket) {
     let mut core = layer().pml.lock();
+    // SAFETY: the program's handle keeps the request.
+    let id = OpId(unsafe { (*ticket).operation });
     // Another thread may have ended the operation, and a new one may have its id.
-    if core.has_cookie(OpId(operation), Waiting::Request(request).cookie()) {
-        core.cancel(OpId(operation));
+    if core.has_cookie(id, Waiting::Request(ticket).cookie()) {
+        core.cancel(id);
     }
 }
 
@@ -117,33 +164,8 @@ extern "C" fn tagweave_finish_sends() {
 }
 
 impl Layer {
-    /// Whether a transfer is of the usual kind: contiguous, with no wildcard, and in the one lane.
-    /// Such a one gets a copy of the code that the compiler has rid of all other cases.
-    #[inline(always)]
-    fn is_usual(&self, transfer: &Transfer) -> bool {
-        let Address { rank, tag, .. } = transfer.address;
-        transfer.cursor.is_null() && rank != ANY && tag != ANY && !self.fault_tolerant
-    }
-
     #[inline(always)]
     fn begin_send(
-        &self,
-        transfer: &Transfer,
-        awaited: bool,
-        operation: &mut u32,
-        outcome: &mut Outcome,
-    ) -> bool {
-        let started = if self.is_usual(transfer) && transfer.mode == Mode::Standard {
-            let outgoing = self.outgoing(transfer, awaited);
-            self.pml.lock().send(outgoing)
-        } else {
-            return self.begin_unusual_send(transfer, awaited, operation, outcome);
-        };
-        self.judge_start(started, operation, outcome)
-    }
-
-    #[inline(never)]
-    fn begin_unusual_send(
         &self,
         transfer: &Transfer,
         awaited: bool,
@@ -154,12 +176,8 @@ impl Layer {
             *outcome = self.send_buffered(transfer);
             return outcome.verdict == Verdict::Done;
         }
-        let started = self.pml.lock().send(self.outgoing(transfer, awaited));
-        self.judge_start(started, operation, outcome)
-    }
-
-    #[inline(always)]
-    fn judge_start(&self, started: Attempt, operation: &mut u32, outcome: &mut Outcome) -> bool {
+        let outgoing = self.outgoing(transfer, awaited);
+        let started = self.pml.lock().send_at_length(outgoing);
         match started {
             Ok(Started::Done(_)) => return true,
             Ok(Started::Pending(id)) => (*operation, outcome.verdict) = (id.0, Verdict::Pending),
@@ -177,17 +195,27 @@ impl Layer {
         outcome.verdict == Verdict::Done
     }
 
+    /// Only fault tolerance needs the `address`.
+    #[inline(always)]
+    fn await_receive(&self, started: Attempt, address: Option<&Address>, outcome: &mut Outcome) {
+        match started {
+            Ok(Started::Done(Status { source, tag, len })) => outcome.succeed(source, tag, len),
+            Ok(Started::Pending(id)) => self.finish_receive(Ok(id), address, outcome),
+            Err(why) => self.finish_receive(Err(why), address, outcome),
+        }
+    }
+
     #[inline(never)]
     fn finish_receive(
         &self,
         started: Result<OpId, Box<Error>>,
-        address: &Address,
+        address: Option<&Address>,
         outcome: &mut Outcome,
     ) {
         match started {
             Ok(id) => {
                 let withdraw = |core: &mut Core| {
-                    if self.forbids_waiting(address) {
+                    if address.is_some_and(|address| self.forbids_waiting(address)) {
                         core.cancel(id);
                     }
                 };
@@ -231,37 +259,21 @@ impl Layer {
         }
     }
 
+    /// `start` takes the cookie of the request.
     #[inline(always)]
-    fn begin_receive(
-        &self,
-        core: &mut Core,
-        transfer: &Transfer,
-        claimed: Option<Box<Claimed>>,
-        patience: u32,
-    ) -> Attempt {
-        if claimed.is_none() && self.is_usual(transfer) {
-            let (incoming, buffer) = (self.incoming(&transfer.address), transfer.receive_buffer());
-            return core.receive(incoming, buffer, patience);
-        }
-        // Taken apart, or the answer of the usual kind would pass through memory as well.
-        match self.begin_unusual_receive(core, transfer, claimed, patience)? {
-            Started::Done(status) => Ok(Started::Done(status.by_fields())),
-            Started::Pending(id) => Ok(Started::Pending(id)),
-        }
-    }
-
-    #[inline(never)]
-    fn begin_unusual_receive(
-        &self,
-        core: &mut Core,
-        transfer: &Transfer,
-        claimed: Option<Box<Claimed>>,
-        patience: u32,
-    ) -> Attempt {
-        let buffer = transfer.receive_buffer();
-        match claimed {
-            Some(message) => core.receive_claimed(*message, buffer),
-            None => core.receive(self.incoming(&transfer.address), buffer, patience),
+    fn start_receive(&self, ticket: *mut Ticket, start: impl FnOnce(&mut Core, usize) -> Attempt) {
+        let (mut core, waiting) = (self.pml.lock(), Waiting::Request(ticket));
+        match start(&mut core, waiting.cookie()) {
+            // SAFETY: the request cannot complete while the lock is held.
+            Ok(Started::Pending(id)) => unsafe { (*ticket).operation = id.0 },
+            Ok(Started::Done(Status { source, tag, len })) => {
+                drop(core);
+                waiting.succeed(source, tag, len);
+            }
+            Err(why) => {
+                drop(core);
+                self.fail(waiting, why);
+            }
         }
     }
 

@@ -88,6 +88,7 @@ struct Incoming {
 
 impl Link for Shm {
     const SPANS_NODES: bool = false;
+    const SHORT_LIMIT: usize = copy::SHORTEST_PIECE;
 
     fn parameters() -> Vec<&'static Spec> {
         vec![&EAGER_LIMIT.spec, &RING_SIZE.spec]

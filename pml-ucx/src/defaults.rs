@@ -6,7 +6,9 @@ use tagweave_common::Device;
 /// without its transport and later versions want it with.
 pub type Setting = (&'static str, String);
 
-const ALWAYS: [(&str, &str); 5] = [
+const ALWAYS: [(&str, &str); 6] = [
+    // The layer above watches the peers that it waits for, and UCX's check would be in every poll.
+    ("KEEPALIVE_INTERVAL", "inf"),
     // Connecting must not wait, and a refusal must not look like a lack of transports.
     ("TCP_CONN_NB", "y"),
     ("CONN_NB", "y"),

@@ -5,7 +5,7 @@
 
 use std::rc::Rc;
 
-use tagweave_common::{Fault, PeerId, PeerMap, SendOp, Sent};
+use tagweave_common::{PeerId, PeerMap};
 
 use crate::ucp::{Card, Endpoint, Errand, Failure, Note, Worker};
 
@@ -50,15 +50,12 @@ impl Links {
         }
     }
 
-    #[inline]
-    pub fn send(&mut self, send: &SendOp) -> Result<Sent, Fault> {
-        match self.links.get_mut(send.peer) {
-            Some(link) if !link.broken => {
-                link.unflushed = true;
-                link.endpoint.send(send)
-            }
-            _ => Err(Fault::PeerLost(send.peer)),
-        }
+    /// The endpoint to a peer, if it works. It will be flushed.
+    #[inline(always)]
+    pub fn for_sending(&mut self, peer: PeerId) -> Option<&Endpoint> {
+        let link = self.links.get_mut(peer).filter(|link| !link.broken)?;
+        link.unflushed = true;
+        Some(&link.endpoint)
     }
 
     /// Stops sending to a peer. Returns whether there was a working link to it.

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use tagweave_common::{
-    Arm, Capabilities, Context, Effort, Error, Events, Fault, Found, Handle, LocalCid, Loss,
-    Notice, Pattern, Peer, PeerId, Properties, Provider, Rank, Received, RecvBuffer, RecvOp,
+    Arm, Capabilities, Context, Effort, Envelope, Error, Events, Fault, Found, Handle, LocalCid,
+    Loss, Notice, Pattern, Peer, PeerId, Properties, Provider, Rank, Received, RecvBuffer, RecvOp,
     Result, SendOp, Sent, Status, Token,
 };
 
@@ -19,6 +19,9 @@ use crate::{ERROR_HANDLING, KEEP_GOING, LAYOUT, LIBRARY};
 
 /// The least time between two steps of the work that follows a loss.
 const TICK: Duration = Duration::from_millis(2);
+
+/// What all of UCX's transports send without a request.
+const INLINE: usize = 64;
 
 const BLOCKED: &str = "a killed process has blocked UCX's shared-memory queue (to do without \
                        it, set `mpi_ft_enable` and let UCX_TLS include a network)";
@@ -260,7 +263,15 @@ impl Provider for UcxProvider {
     }
 
     fn send(&mut self, send: &SendOp) -> Result<Sent, Fault> {
-        self.links.send(send)
+        self.links.for_sending(send.peer).ok_or(Fault::PeerLost(send.peer))?.send(send)
+    }
+
+    fn inject_limit(&self) -> usize {
+        INLINE
+    }
+
+    fn inject(&mut self, peer: PeerId, envelope: &Envelope, bytes: &[u8]) -> bool {
+        self.links.for_sending(peer).is_some_and(|endpoint| endpoint.inject(envelope, bytes))
     }
 
     fn receive(&mut self, receive: &RecvOp) -> Result<Received, Fault> {

@@ -11,8 +11,9 @@ use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, compiler_fence};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::RawMutex;
+use parking_lot::lock_api::RawMutex as _;
 use rustix::thread::{MembarrierCommand, membarrier, membarrier_query};
 
 const NOBODY: usize = 0;
@@ -22,7 +23,9 @@ pub(crate) struct BiasedLock<T> {
     favourite_inside: AtomicBool,
     first_thread: usize,
     shared: AtomicBool,
-    mutex: Mutex<()>,
+    mutex: RawMutex,
+    /// Whether every holder from now on holds the mutex. Only a holder of the lock touches it.
+    by_mutex: UnsafeCell<bool>,
     value: UnsafeCell<T>,
 }
 
@@ -32,8 +35,8 @@ unsafe impl<T: Send> Sync for BiasedLock<T> {}
 /// Sole access to what a lock protects.
 pub struct Guard<'a, T> {
     lock: &'a BiasedLock<T>,
-    mutex: Option<MutexGuard<'a, ()>>,
-    value: PhantomData<&'a mut T>,
+    /// The pointer keeps it on its thread.
+    value: PhantomData<(&'a mut T, *const ())>,
 }
 
 impl<T> BiasedLock<T> {
@@ -44,7 +47,8 @@ impl<T> BiasedLock<T> {
             favourite_inside: AtomicBool::new(false),
             first_thread: this_thread(),
             shared: AtomicBool::new(false),
-            mutex: Mutex::new(()),
+            mutex: RawMutex::INIT,
+            by_mutex: UnsafeCell::new(false),
             value: UnsafeCell::new(value),
         }
     }
@@ -61,11 +65,12 @@ impl<T> BiasedLock<T> {
             // Pairs with the `membarrier` in `lock_shared`: it sees our store, or we see its.
             compiler_fence(Ordering::SeqCst);
             if self.favourite.load(Ordering::Relaxed) == me {
-                return Guard { lock: self, mutex: None, value: PhantomData };
+                return Guard { lock: self, value: PhantomData };
             }
             self.favourite_inside.store(false, Ordering::Release);
         }
-        Guard { lock: self, mutex: Some(self.lock_shared(me)), value: PhantomData }
+        self.lock_shared();
+        Guard { lock: self, value: PhantomData }
     }
 
     /// Whether more than one thread has used the lock.
@@ -73,10 +78,16 @@ impl<T> BiasedLock<T> {
         self.shared.load(Ordering::Relaxed)
     }
 
-    #[inline(never)]
-    fn lock_shared(&self, me: usize) -> MutexGuard<'_, ()> {
-        let guard = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
-        if me != self.first_thread {
+    #[cold]
+    fn unlock_shared(&self) {
+        // SAFETY: the guard that is being dropped holds it.
+        unsafe { self.mutex.unlock() }
+    }
+
+    #[cold]
+    fn lock_shared(&self) {
+        self.mutex.lock();
+        if this_thread() != self.first_thread {
             self.shared.store(true, Ordering::Relaxed);
         }
         if self.favourite.load(Ordering::Relaxed) != NOBODY {
@@ -93,7 +104,8 @@ impl<T> BiasedLock<T> {
                 std::thread::yield_now();
             }
         }
-        guard
+        // SAFETY: this thread holds the lock now.
+        unsafe { *self.by_mutex.get() = true };
     }
 }
 
@@ -143,7 +155,10 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.mutex.is_none() {
+        // SAFETY: this guard holds the lock.
+        if unsafe { *self.lock.by_mutex.get() } {
+            self.lock.unlock_shared();
+        } else {
             self.lock.favourite_inside.store(false, Ordering::Release);
         }
     }

@@ -175,7 +175,7 @@ impl Waiter {
             let most = deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(now));
             return self.sleep(pml, idle, most);
         }
-pace.give_way(now);
+        pace.give_way(now);
     }
 
     fn sleep(&mut self, pml: &Pml, idle: Duration, most: Duration) {

@@ -13,6 +13,8 @@ pub struct Both<A, B>(pub(crate) A, pub(crate) B);
 
 impl<A: Link, B: Link> Link for Both<A, B> {
     const SPANS_NODES: bool = A::SPANS_NODES || B::SPANS_NODES;
+    const SHORT_LIMIT: usize =
+        if A::SHORT_LIMIT > B::SHORT_LIMIT { A::SHORT_LIMIT } else { B::SHORT_LIMIT };
 
     fn parameters() -> Vec<&'static Spec> {
         [A::parameters(), B::parameters()].concat()

@@ -22,6 +22,9 @@ pub trait Link: Send + Sized + 'static {
     /// Whether it reaches other nodes.
     const SPANS_NODES: bool;
 
+    /// The longest body to offer to [`write_short`](Self::write_short).
+    const SHORT_LIMIT: usize = 0;
+
     /// The parameters that it reads.
     fn parameters() -> Vec<&'static Spec> {
         Vec::new()
@@ -47,7 +50,7 @@ pub trait Link: Send + Sized + 'static {
     fn write(&mut self, peer: PeerId, frame: &mut Frame) -> Written;
 
     /// Takes all of a frame at once, as [`Written::All`], or none of it. It is tried before
-    /// [`write`](Self::write) by a link that has a quicker way for a few bytes.
+    /// [`write`](Self::write) by a link that has a quicker way for short bodies.
     #[inline(always)]
     fn write_short(&mut self, _peer: PeerId, _header: Header, _body: &[u8]) -> bool {
         false

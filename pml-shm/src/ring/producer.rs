@@ -61,20 +61,23 @@ impl<M: Memory> Producer<M> {
         true
     }
 
-    /// As [`write`](Self::write), if the frame fits one slot and that is free.
+    /// As [`write`](Self::write), if there is room for all of the frame with one slot.
     #[inline(always)]
     pub(crate) fn write_short(&mut self, header: Header, body: &[u8], wake: impl FnOnce()) -> bool {
-        let fits = body.len() <= INLINE && self.finds(Self::has_slot);
-        if fits {
-            self.publish(
-                header,
-                NO_PIECE,
-                #[inline(always)]
-                |inline| copy(&mut inline[..body.len()], body),
-                wake,
-            );
+        if !self.finds(Self::has_slot) {
+            return false;
         }
-        fits
+        if body.len() > INLINE {
+            return self.write_one_piece(&header, body, wake);
+        }
+        self.publish(
+            header,
+            NO_PIECE,
+            #[inline(always)]
+            |inline| copy(&mut inline[..body.len()], body),
+            wake,
+        );
+        true
     }
 
     /// Tells the receiver that the buffers of unfinished sends may change from now on.
@@ -106,24 +109,55 @@ impl<M: Memory> Producer<M> {
             if offset == 0 {
                 self.place = self.shuttles.take(len);
             }
-            let Some(piece) =
-                self.copy_piece(frame, offset, (len - offset).min(step as usize) as u32)
-            else {
+            let Some(piece) = self.fill_piece(
+                offset,
+                (len - offset).min(step as usize) as u32,
+                #[inline(always)]
+                |strategy, room| strategy.copy_in(&frame.body, offset, room),
+            ) else {
                 return false;
             };
             self.publish(frame.header.by_fields(), (piece, self.place), |_| {}, &mut wake);
             offset += piece as usize;
             frame.taken = Header::LEN + offset;
         }
-        if len < copy::OVERWRITE_FROM && self.place == Place::Ring {
-            self.claim_data((len as u32).next_multiple_of(LINE));
+        true
+    }
+
+    #[inline(never)]
+    fn write_one_piece(&mut self, header: &Header, body: &[u8], wake: impl FnOnce()) -> bool {
+        if body.len() > copy::SHORTEST_PIECE {
+            return false;
+        }
+        self.place = self.shuttles.take(body.len());
+        let before_the_end = self.memory.data_len() - (self.data & (self.memory.data_len() - 1));
+        if self.place == Place::Ring && body.len() > before_the_end as usize {
+            return false;
+        }
+        let Some(piece) = self.fill_piece(
+            0,
+            body.len() as u32,
+            #[inline(always)]
+            |_, room| copy::overwrite(room, body),
+        ) else {
+            return false;
+        };
+        self.publish(header.by_fields(), (piece, self.place), |_| {}, wake);
+        if body.len() < copy::OVERWRITE_FROM && self.place == Place::Ring {
+            self.claim_data(piece.next_multiple_of(LINE));
         }
         true
     }
 
-    /// Copies up to `most` bytes of a body, and returns how many, unless there is no room.
+    /// Has up to `most` bytes at `offset` of a body filled in. Returns how many, unless there is
+    /// no room.
     #[inline(always)]
-    fn copy_piece(&mut self, frame: &Frame, offset: usize, most: u32) -> Option<u32> {
+    fn fill_piece(
+        &mut self,
+        offset: usize,
+        most: u32,
+        fill: impl FnOnce(&mut Strategy, &mut [u8]),
+    ) -> Option<u32> {
         let (memory, start, piece) = if self.place == Place::Ring {
             let start = self.data & (self.memory.data_len() - 1);
             let piece = most.min(self.memory.data_len() - start);
@@ -144,7 +178,7 @@ impl<M: Memory> Producer<M> {
                 // SAFETY: the reader has finished with these bytes, as the acquire in `refresh` saw,
                 // or the one in `Consumer::has_frames` for a shuttle.
                 let room = unsafe { slice::from_raw_parts_mut(data, piece as usize) };
-                self.strategy.copy_in(&frame.body, offset, room);
+                fill(&mut self.strategy, room);
             },
         );
         Some(piece)

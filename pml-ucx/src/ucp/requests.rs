@@ -40,12 +40,13 @@ pub struct Requests {
 /// Our part of a request. Its address is what UCX calls the request.
 #[repr(C)]
 pub struct Slot {
+    pool: *const Requests,
+    next_free: Cell<*const Slot>,
     index: u32,
     pub stage: Cell<Stage>,
     pub token: Cell<Token>,
     pub peer: Cell<Option<PeerId>>,
     pub capacity: Cell<usize>,
-    next_free: Cell<*const Slot>,
     /// How a receive ended while it was [`Stage::Starting`], or how it is to end if withdrawn.
     pub outcome: Cell<Result<Status, Fault>>,
     pub scattered: Cell<Scattered>,
@@ -217,6 +218,7 @@ impl Requests {
         for position in (0..SLOTS_PER_CHUNK).rev() {
             let place = self.slot_in(chunk, position);
             let slot = Slot {
+                pool: self,
                 index: (chunks.len() * SLOTS_PER_CHUNK + position) as u32,
                 stage: Cell::new(Stage::Idle),
                 token: Cell::new(Token(0)),
@@ -257,6 +259,17 @@ impl Drop for Requests {
 }
 
 impl Slot {
+    /// # Safety
+    /// `request` is a slot of a pool that is alive.
+    #[inline(always)]
+    unsafe fn with_pool<'a>(request: *mut c_void) -> (&'a Self, &'a Requests) {
+        // SAFETY: as the caller promises, and a pool does not move.
+        unsafe {
+            let slot = &*request.cast::<Self>();
+            (slot, &*slot.pool)
+        }
+    }
+
     /// How a receive ended while it was [`Stage::Starting`].
     #[inline(always)]
     pub fn ending(&self) -> Result<Status, Fault> {
@@ -294,14 +307,10 @@ pub fn status_of(info: &sys::ucp_tag_recv_info_t) -> Status {
 }
 
 /// # Safety
-/// `request` is a [`Slot`] of the [`Requests`] at `pool`.
-pub unsafe extern "C" fn on_sent(
-    request: *mut c_void,
-    status: sys::ucs_status_t,
-    pool: *mut c_void,
-) {
+/// As for [`Slot::with_pool`].
+pub unsafe extern "C" fn on_sent(request: *mut c_void, status: sys::ucs_status_t, _: *mut c_void) {
     // SAFETY: as the caller promises.
-    let (slot, pool) = unsafe { (&*request.cast::<Slot>(), &*pool.cast::<Requests>()) };
+    let (slot, pool) = unsafe { Slot::with_pool(request) };
     let result = Failure::check(status).map_err(|failure| fault(failure, slot.peer.get()));
     pool.finish(slot, result.map(|()| Status::default()));
 }
@@ -312,10 +321,10 @@ pub unsafe extern "C" fn on_received(
     request: *mut c_void,
     status: sys::ucs_status_t,
     info: *const sys::ucp_tag_recv_info_t,
-    pool: *mut c_void,
+    _: *mut c_void,
 ) {
     // SAFETY: as the caller promises.
-    let (slot, pool) = unsafe { (&*request.cast::<Slot>(), &*pool.cast::<Requests>()) };
+    let (slot, pool) = unsafe { Slot::with_pool(request) };
     if status == sys::UCS_OK {
         // SAFETY: a message has matched.
         return pool.finish(slot, Ok(status_of(unsafe { &*info })));

@@ -1,11 +1,12 @@
 //! Tagged sends, receives and probes: the path of every message.
 
+use std::cell::UnsafeCell;
 use std::ffi::c_void;
 use std::ptr;
 
 use tagweave_common::{
-    Completion, Fault, Found, Handle, LocalCid, Pattern, PeerId, Received, RecvBuffer, RecvOp,
-    SendMode, SendOp, Sent, Status, TagFilter, Token,
+    Completion, Envelope, Fault, Found, Handle, LocalCid, Pattern, PeerId, Received, RecvBuffer,
+    RecvOp, SendMode, SendOp, Sent, Status, TagFilter, Token,
 };
 use tagweave_ucx_sys as sys;
 
@@ -16,12 +17,55 @@ use super::requests::{Message, Slot, Stage, Transfer, fault, on_received, on_sen
 use super::worker::Worker;
 use crate::LAYOUT;
 
+/// The parameters that do not change from one operation to the next.
+pub(super) struct Params {
+    inject: sys::ucp_request_param_t,
+    /// All but the request.
+    receive: UnsafeCell<sys::ucp_request_param_t>,
+}
+
+impl Params {
+    pub(super) fn new() -> Self {
+        let inject = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE | sys::UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL,
+            ..params_for(ptr::null_mut())
+        };
+        let mut receive = params_for(ptr::null_mut());
+        // Before 1.16, only the callback tells what a receive that ends at once has received.
+        receive.op_attr_mask |= sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+        receive.cb.recv = Some(on_received);
+        Self { inject, receive: receive.into() }
+    }
+}
+
+/// Naming the kind of memory spares UCX a look-up per message on a node with GPUs.
+#[inline]
+fn params_for(request: *mut c_void) -> sys::ucp_request_param_t {
+    sys::ucp_request_param_t {
+        op_attr_mask: sys::UCP_OP_ATTR_FIELD_REQUEST
+            | sys::UCP_OP_ATTR_FIELD_CALLBACK
+            | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+        request,
+        memory_type: sys::UCS_MEMORY_TYPE_HOST,
+        ..Default::default()
+    }
+}
+
 impl Endpoint {
+    /// Sends a message if that needs no request.
+    #[inline(always)]
+    pub fn inject(&self, envelope: &Envelope, bytes: &[u8]) -> bool {
+        let (Worker { ucp, params, .. }, bits) = (self.worker(), LAYOUT.encode(envelope).0);
+        let (data, len) = (bytes.as_ptr().cast(), bytes.len());
+        // SAFETY: with these parameters, UCX keeps nothing beyond the call.
+        unsafe { ucp.ucp_tag_send_nbx(self.handle, data, len, bits, &params.inject).is_null() }
+    }
+
     #[inline]
     pub fn send(&self, send: &SendOp) -> Result<Sent, Fault> {
         let worker = self.worker();
         let slot = worker.requests.take();
-        let mut params = worker.params_for(slot);
+        let mut params = params_for(slot.as_request());
         params.cb.send = Some(on_sent);
         let (data, count) = match send.buffer.as_slice() {
             Some(bytes) => (bytes.as_ptr().cast(), bytes.len()),
@@ -57,12 +101,17 @@ impl Worker {
     pub fn receive(&self, receive: &RecvOp) -> Result<Received, Fault> {
         let selector = LAYOUT.select(&receive.pattern);
         let &RecvOp { ref buffer, token, ref peer, patience, .. } = receive;
-        let peer = peer.as_ref().map(PeerId::by_fields);
-        self.start_receive(buffer.by_fields(), token, peer, patience, |data, count, params| {
-            let (bits, mask) = (selector.bits.0, selector.compare);
-            // SAFETY: `start_receive` passes a buffer and a slot that are ours until it ends.
-            unsafe { self.ucp.ucp_tag_recv_nbx(self.handle, data, count, bits, mask, params) }
-        })
+        self.start_receive(
+            buffer.by_fields(),
+            token,
+            peer.as_ref(),
+            patience,
+            |data, count, params| {
+                let (bits, mask) = (selector.bits.0, selector.compare);
+                // SAFETY: `start_receive` passes a buffer and a slot that are ours until it ends.
+                unsafe { self.ucp.ucp_tag_recv_nbx(self.handle, data, count, bits, mask, params) }
+            },
+        )
     }
 
     pub fn probe(&self, pattern: &Pattern) -> Option<Status> {
@@ -151,9 +200,9 @@ impl Worker {
         &self,
         mut buffer: RecvBuffer,
         token: Token,
-        peer: Option<PeerId>,
+        peer: Option<&PeerId>,
         patience: u32,
-        start: impl FnOnce(*mut c_void, usize, &sys::ucp_request_param_t) -> sys::ucs_status_ptr_t,
+        start: impl FnOnce(*mut c_void, usize, *const sys::ucp_request_param_t) -> sys::ucs_status_ptr_t,
     ) -> Result<Received, Fault> {
         self.receives.set(self.receives.get() + 1);
         let slot = self.requests.take();
@@ -162,30 +211,36 @@ impl Worker {
         }
         slot.stage.set(Stage::Starting);
         slot.token.set(token);
-        slot.peer.set(peer);
+        match peer {
+            Some(peer) => slot.peer.set(Some(peer.by_fields())),
+            None => slot.peer.set(None),
+        }
         slot.capacity.set(buffer.capacity());
         self.requests.clear_info(slot);
-        let mut params = self.params_for(slot);
-        // Before 1.16, only the callback tells what a receive that ends at once has received.
-        params.op_attr_mask |= sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-        params.cb.recv = Some(on_received);
-        let (data, count) = match buffer.as_mut_slice() {
-            Some(bytes) => (bytes.as_mut_ptr().cast(), bytes.len()),
-            None => (self.scatter(slot, Scattered::Target(buffer), &mut params), 1),
+        let params = self.params.receive.get();
+        // SAFETY: UCX reads them only during a call, and no callback starts a receive.
+        unsafe { (*params).request = slot.as_request() };
+        let answer = match buffer.as_mut_slice() {
+            Some(bytes) => start(bytes.as_mut_ptr().cast(), bytes.len(), params),
+            None => {
+                std::hint::cold_path();
+                // SAFETY: as above.
+                let mut params = unsafe { *params };
+                start(self.scatter(slot, Scattered::Target(buffer), &mut params), 1, &params)
+            }
         };
-        let answer = start(data, count, &params);
         if slot.stage.get() == Stage::Starting {
             if let Err(failure) = Failure::check_started(answer) {
                 self.requests.release(slot);
-                return Err(fault(failure, peer));
+                return Err(fault(failure, slot.peer.get()));
             }
             (0..patience).any(|_| self.progress());
+            if slot.stage.get() == Stage::Starting {
+                slot.stage.set(Stage::Receiving);
+                return Ok(Received::Posted(slot.handle()));
+            }
         }
-        if slot.stage.get() == Stage::Idle {
-            return slot.ending().map(Received::Done);
-        }
-        slot.stage.set(Stage::Receiving);
-        Ok(Received::Posted(slot.handle()))
+        slot.ending().map(Received::Done)
     }
 
     fn look_for(&self, pattern: &Pattern, claim: bool) -> Option<(sys::ucp_tag_message_h, Status)> {
@@ -195,21 +250,6 @@ impl Worker {
         let message =
             unsafe { self.ucp.ucp_tag_probe_nb(self.handle, bits, mask, claim.into(), &mut info) };
         (!message.is_null()).then(|| (message, status_of(&info)))
-    }
-
-    /// Naming the kind of memory spares UCX a look-up per message on a node with GPUs.
-    #[inline]
-    fn params_for(&self, slot: &Slot) -> sys::ucp_request_param_t {
-        sys::ucp_request_param_t {
-            op_attr_mask: sys::UCP_OP_ATTR_FIELD_REQUEST
-                | sys::UCP_OP_ATTR_FIELD_CALLBACK
-                | sys::UCP_OP_ATTR_FIELD_USER_DATA
-                | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-            request: slot.as_request(),
-            user_data: ptr::from_ref(&self.requests).cast_mut().cast(),
-            memory_type: sys::UCS_MEMORY_TYPE_HOST,
-            ..Default::default()
-        }
     }
 
     /// Has an operation go through the generic datatype. Returns what it takes for its buffer.

@@ -14,12 +14,14 @@ use super::context::Context;
 use super::datatype::Datatype;
 use super::library::{Failure, Library};
 use super::requests::Requests;
+use super::tagged::Params;
 
 /// An open UCP worker.
 pub struct Worker {
     pub(super) ucp: &'static Library,
     pub(super) handle: sys::ucp_worker_h,
     pub(super) requests: Requests,
+    pub(super) params: Params,
     pub(super) claimed: RefCell<Slab<sys::ucp_tag_message_h>>,
     pub(super) datatype: Datatype,
     pub(super) signals: RefCell<Vec<Signal>>,
@@ -104,6 +106,7 @@ impl Worker {
             ucp,
             handle,
             requests,
+            params: Params::new(),
             claimed: RefCell::default(),
             datatype,
             signals: RefCell::default(),

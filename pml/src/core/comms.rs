@@ -1,11 +1,10 @@
 //! The communicators, by local CID, and the way from a rank to its process and its CID.
 
 use hashbrown::{HashMap, HashSet};
-use tagweave_common::{CidTable, Error, LocalCid, Loss, PeerId, Rank, RemoteCid, Result, Tag};
+use tagweave_common::{CidTable, Error, LocalCid, Loss, PeerId, Rank, RemoteCid, Result};
 
 use super::Core;
 use super::exchange::{Purpose, Run};
-use super::operations::refusal;
 use super::retire::Farewells;
 use crate::Members;
 
@@ -85,11 +84,6 @@ impl Comms {
         self.by_cid.get_mut(cid.0 as usize)?.as_deref_mut()
     }
 
-    #[inline]
-    pub(super) fn expect(&self, cid: LocalCid) -> Result<&Comm, Box<Error>> {
-        self.get(cid).ok_or_else(|| refusal(move || unknown(cid)))
-    }
-
     pub(super) fn with_id(&mut self, id: u64) -> Option<(LocalCid, &mut Comm)> {
         let cid = *self.by_id.get(&id)?;
         Some((cid, self.get_mut(cid)?))
@@ -99,21 +93,6 @@ impl Comms {
         (0..)
             .zip(&mut self.by_cid)
             .filter_map(|(cid, comm)| Some((LocalCid(cid), comm.as_deref_mut()?)))
-    }
-}
-
-impl Comm {
-    /// Whether an operation with this tag must fail without starting.
-    #[inline(always)]
-    pub(super) fn refuses(&self, tag: Option<Tag>) -> bool {
-        self.revoked || (tag.is_some_and(|tag| tag.0 < 0) && self.spoilt_by.is_some())
-    }
-
-    #[inline]
-    pub(super) fn peer(&self, rank: Rank) -> Result<PeerId, Box<Error>> {
-        self.peers
-            .get(rank)
-            .ok_or_else(|| refusal(move || Error::RankOutOfRange { rank, size: self.peers.len() }))
     }
 }
 
@@ -243,9 +222,4 @@ impl Core {
         comm.table = Run::cid_table(&runs, start.index(), comm.peers.len());
         self.comm_log.say(format_args!("CID {cid}: gathered {:?}", comm.table));
     }
-}
-
-#[cold]
-fn unknown(cid: LocalCid) -> Error {
-    Error::argument(format_args!("no communicator has CID {cid}"))
 }

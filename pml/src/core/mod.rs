@@ -11,6 +11,7 @@ mod receive;
 mod retire;
 mod send;
 mod table;
+mod way;
 
 use std::fmt;
 use std::os::fd::RawFd;
@@ -57,6 +58,7 @@ pub struct Core {
     provider: Box<dyn Provider>,
     layout: TagLayout,
     max_tag: Tag,
+    inject_limit: usize,
     me: PeerId,
     comms: Comms,
     peers: Peers,
@@ -114,6 +116,7 @@ impl Core {
         let log = |parameter| Log::new(context.parameters.get(parameter), context.me.index);
         Self {
             peers: Peers::new(opened.kind()),
+            inject_limit: opened.provider.inject_limit(),
             provider: opened.provider,
             layout: properties.layout,
             max_tag: properties.layout.max_tag(),
@@ -132,7 +135,7 @@ impl Core {
             inbox,
             counters: Counters::default(),
             polls: 0,
-yields: 0,
+            yields: 0,
             last_thorough: Duration::ZERO,
             last_tick: coarse_now(),
             sleepers: 0,

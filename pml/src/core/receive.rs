@@ -6,6 +6,7 @@ use tagweave_common::{
 };
 
 use super::operations::{Kind, Operation, Owner, refusal};
+use super::way::Way;
 use super::{Attempt, Core, OpId, Started};
 
 /// The messages that a front end asks for.
@@ -33,10 +34,32 @@ impl Core {
     /// moment completes it before it has been recorded anywhere.
     #[inline(always)]
     pub fn receive(&mut self, incoming: Incoming, buffer: RecvBuffer, patience: u32) -> Attempt {
+        self.receive_for(Owner::Caller, incoming, buffer, patience)
+    }
+
+    /// Starts a receive, and does as [`notify`](Self::notify) unless it is over at once.
+    #[inline(always)]
+    pub fn receive_and_notify(
+        &mut self,
+        incoming: Incoming,
+        buffer: RecvBuffer,
+        cookie: usize,
+    ) -> Attempt {
+        self.receive_for(Owner::Cookie(cookie), incoming, buffer, 0)
+    }
+
+    #[inline(always)]
+    fn receive_for(
+        &mut self,
+        owner: Owner,
+        incoming: Incoming,
+        buffer: RecvBuffer,
+        patience: u32,
+    ) -> Attempt {
         let (pattern, peer) = self.pattern(incoming)?;
         let (patience, token) = (self.grant_patience(patience), self.operations.next_id().token());
         let answer = self.provider.receive(&RecvOp { pattern, peer, buffer, patience, token });
-        let started = self.begin_receive(&answer, incoming, peer, buffer.capacity())?;
+        let started = self.begin_receive(&answer, owner, incoming, peer, buffer.capacity())?;
         if let Started::Pending(id) = started
             && self.losses.any()
         {
@@ -71,7 +94,8 @@ impl Core {
         let answer =
             self.provider.receive_claimed(handle, buffer, self.operations.next_id().token());
         let incoming = Incoming { cid, from: Some(status.source), tag: Some(status.tag) };
-        let started = self.begin_receive(&answer, incoming, peer, buffer.capacity())?;
+        let started =
+            self.begin_receive(&answer, Owner::Caller, incoming, peer, buffer.capacity())?;
         if let Started::Pending(id) = started {
             self.operations[id].kind = Kind::Receive { capacity: buffer.capacity(), handle: None };
         }
@@ -128,22 +152,20 @@ impl Core {
         &mut self,
         Incoming { cid, from, tag }: Incoming,
     ) -> Result<(Pattern, Option<PeerId>), Box<Error>> {
-        let comm = self.comms.expect(cid)?;
-        let peer = from.map(|rank| comm.peer(rank)).transpose()?;
-        let filter = match tag {
-            Some(tag) => TagFilter::Exactly(self.wire_tag(tag)?),
-            None => TagFilter::AnyUser,
-        };
-        if comm.refuses(tag) {
-            return Err(refusal(move || self.closed_error(cid)));
+        match self.way(cid, from, tag) {
+            Ok(Way { peer, tag, .. }) => {
+                let tag = tag.map_or(TagFilter::AnyUser, TagFilter::Exactly);
+                Ok((Pattern { cid, source: from, tag }, peer))
+            }
+            Err(bar) => Err(self.explain_bar(cid, bar)),
         }
-        Ok((Pattern { cid, source: from, tag: filter }, peer))
     }
 
     #[inline(always)]
     fn begin_receive(
         &mut self,
         answer: &Result<Received, Fault>,
+        owner: Owner,
         incoming: Incoming,
         peer: Option<PeerId>,
         capacity: usize,
@@ -153,17 +175,19 @@ impl Core {
             Ok(Received::Done(Status { source, tag: sent, len })) if len <= capacity => {
                 Ok(Started::Done(self.accept(Status { source, tag: tag.unwrap_or(sent), len })))
             }
-            // Truncation is reported in one place, whether or not the message was here first.
-            Ok(Received::Done(status)) => {
-                let operation =
-                    Operation::new(Kind::Receive { capacity, handle: None }, cid, peer, tag);
-                Ok(Started::Pending(
-                    self.operations.insert(Operation { outcome: Some(Ok(status)), ..operation }),
-                ))
-            }
             Ok(Received::Posted(handle)) => {
                 let kind = Kind::Receive { capacity, handle: Some(handle) };
-                Ok(Started::Pending(self.operations.insert(Operation::new(kind, cid, peer, tag))))
+                let operation = Operation { owner, ..Operation::new(kind, cid, peer, tag) };
+                Ok(Started::Pending(self.operations.insert(operation)))
+            }
+            // Truncation is reported in one place, whether or not the message was here first.
+            Ok(Received::Done(status)) => {
+                std::hint::cold_path();
+                let kind = Kind::Receive { capacity, handle: None };
+                let operation = Operation { owner, ..Operation::new(kind, cid, peer, tag) };
+                let id = self.operations.insert(operation);
+                self.complete(id, Ok(status));
+                Ok(Started::Pending(id))
             }
             Err(ref fault) => {
                 let collective = incoming.is_collective();

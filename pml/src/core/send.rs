@@ -5,7 +5,8 @@ use tagweave_common::{
     Status, Tag,
 };
 
-use super::operations::{Doom, Kind, Operation, refusal};
+use super::operations::{Doom, Kind, Operation};
+use super::way::Way;
 use super::{Attempt, Core, OpId, Started};
 
 /// A send as a front end asks for it.
@@ -37,33 +38,66 @@ impl Core {
     /// Starts a send.
     #[inline(always)]
     pub fn send(&mut self, outgoing: Outgoing) -> Attempt {
-        let Outgoing { cid, to, tag, buffer, mode, awaited } = outgoing;
-        let comm = self.comms.expect(cid)?;
-        let peer = comm.peer(to)?;
-        let remote = comm.table.get(to);
-        let envelope = Envelope {
-            cid: remote.unwrap_or_default(),
-            source: comm.rank,
-            tag: self.wire_tag(tag)?,
-        };
-        if comm.refuses(Some(tag)) {
-            return Err(refusal(move || self.closed_error(cid)));
+        let Outgoing { cid, to, tag, buffer, mode, .. } = outgoing;
+        if mode == SendMode::Standard
+            && buffer.as_slice().is_some_and(|bytes| self.inject(cid, to, tag, bytes))
+        {
+            return Ok(Started::Done(Status::default()));
         }
-        let send = SendOp {
-            peer,
-            envelope,
-            buffer,
-            mode,
-            awaited,
-            token: self.operations.next_id().token(),
+        self.send_at_length(outgoing)
+    }
+
+    /// The longest message that [`inject`](Self::inject) may take.
+    pub fn inject_limit(&self) -> usize {
+        self.inject_limit
+    }
+
+    /// Completes a short standard send, if nothing stands in its way. Otherwise it does nothing.
+    #[inline(always)]
+    pub fn inject(&mut self, cid: LocalCid, to: Rank, tag: Tag, bytes: &[u8]) -> bool {
+        if bytes.len() > self.inject_limit {
+            return false;
+        }
+        let Ok(Way { comm, peer: Some(peer), tag: Some(tag) }) = self.way(cid, Some(to), Some(tag))
+        else {
+            return false;
         };
-        self.counters.messages_sent += 1;
-        self.counters.bytes_sent += buffer.len() as u64;
+        let Some(remote) = comm.table.get(to) else { return false };
+        let envelope = Envelope { cid: remote, source: comm.rank, tag };
+        let sent = self.peers.is_ready(peer) && self.provider.inject(peer, &envelope, bytes);
+        if sent {
+            self.count_send(bytes.len());
+        }
+        sent
+    }
+
+    /// As [`send`](Self::send), for a caller that has tried [`inject`](Self::inject).
+    #[inline(always)]
+    pub fn send_at_length(&mut self, outgoing: Outgoing) -> Attempt {
+        let Outgoing { cid, to, tag, buffer, mode, awaited } = outgoing;
+        let (comm, peer, wire_tag) = match self.way(cid, Some(to), Some(tag)) {
+            Ok(Way { comm, peer, tag }) => {
+                (comm, peer.unwrap_or_default(), tag.unwrap_or_default())
+            }
+            Err(bar) => return Err(self.explain_bar(cid, bar)),
+        };
+        let remote = comm.table.get(to);
+        let envelope =
+            Envelope { cid: remote.unwrap_or_default(), source: comm.rank, tag: wire_tag };
+        let token = self.operations.next_id().token();
+        let send = SendOp { peer, envelope, buffer, mode, awaited, token };
+        self.count_send(buffer.len());
         let answer = if remote.is_some() { self.offer(&send) } else { Ok(Sent::TryAgain) };
         match answer {
             Ok(Sent::Done) => Ok(Started::Done(Status::default())),
             _ => self.record_send(&send, &answer, cid, to, tag).map(Started::Pending),
         }
+    }
+
+    #[inline(always)]
+    fn count_send(&mut self, len: usize) {
+        self.counters.messages_sent += 1;
+        self.counters.bytes_sent += len as u64;
     }
 
     /// Records a send that is not over yet.
@@ -83,15 +117,6 @@ impl Core {
             self.postpone(*send, cid, to);
         }
         Ok(id)
-    }
-
-    /// A tag as the provider gets it.
-    #[inline(always)]
-    pub(super) fn wire_tag(&self, tag: Tag) -> Result<Tag, Box<Error>> {
-        if tag > self.max_tag {
-            return Err(refusal(move || Error::TagOutOfRange { tag, max: self.max_tag }));
-        }
-        Ok(self.layout.fold(tag))
     }
 
     /// Hands a send to the provider, unless it would overtake one in the peer's queue.
