@@ -55,25 +55,17 @@ impl<L: Link> Engine<L> {
     }
 
     #[inline(never)]
-    fn receive_waiting(&mut self, receive: &RecvOp) -> Result<Received, Fault> {
+    fn match_or_post(&mut self, receive: &RecvOp) -> Result<Received, Fault> {
         match self.protocol.unexpected.take(&receive.pattern) {
             Some(waiting) => self.deliver(waiting, Receive::of(receive)),
-            None => self.expect(receive),
+            None if self.may_intercept(receive) => self.intercept(receive),
+            None => Ok(self.protocol.post(receive)),
         }
     }
 
-    /// Starts a receive that no waiting message matches.
     #[inline(always)]
-    fn expect(&mut self, receive: &RecvOp) -> Result<Received, Fault> {
-        if receive.patience > 0 && self.protocol.is_idle() {
-            return self.intercept(receive);
-        }
-        self.post(receive)
-    }
-
-    #[inline(never)]
-    fn post(&mut self, receive: &RecvOp) -> Result<Received, Fault> {
-        Ok(self.protocol.post(receive))
+    fn may_intercept(&self, receive: &RecvOp) -> bool {
+        receive.patience > 0 && self.protocol.is_idle()
     }
 
     #[inline(never)]
@@ -147,10 +139,16 @@ impl<L: Link> Provider for Engine<L> {
     }
 
     fn receive(&mut self, receive: &RecvOp) -> Result<Received, Fault> {
+        // The two usual cases come first, and pay for no registers that the others need.
         if self.protocol.unexpected.is_empty() {
-            return self.expect(receive);
+            if self.may_intercept(receive) {
+                return self.intercept(receive);
+            }
+            if self.protocol.posted.has_room() {
+                return Ok(self.protocol.post(receive));
+            }
         }
-        self.receive_waiting(receive)
+        self.match_or_post(receive)
     }
 
     fn probe(&mut self, pattern: &Pattern, _: Option<PeerId>) -> Result<Option<Status>, Fault> {

@@ -113,8 +113,9 @@ bool tagweave_start_send(const struct transfer *transfer, uint32_t *operation,
 void tagweave_adopt_send(struct ticket *ticket);
 void tagweave_start_receive(const struct transfer *transfer, void *claimed, struct ticket *ticket);
 void tagweave_cancel(struct ticket *ticket);
-/* The usual calls: on host memory without gaps, and without fault tolerance. Their arguments fit
- * registers. The first completes a short standard send, or does nothing and answers false. */
+/* The usual calls: on host memory without gaps, with no wildcard and no fault tolerance. Their
+ * arguments fit registers. The first completes a short standard send, or does nothing and answers
+ * false. */
 bool tagweave_inject(const void *base, size_t len, uint32_t comm, int rank, int tag);
 void tagweave_receive_usual(void *base, size_t len, uint32_t comm, int rank, int tag,
                             struct outcome *outcome);

@@ -39,6 +39,7 @@
 #pragma weak orte_process_info
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define NO_INLINE __attribute__((noinline))
 
 /* Fault tolerance reads every PML request as an mca_pml_base_request_t. A usual request touches
  * nothing past its `req_datatype`, which keeps more of them in the cache. */
@@ -87,6 +88,7 @@ void set_status(ompi_status_public_t *status, const struct outcome *outcome);
 int requests_open(void);
 void requests_close(void);
 request_t *request_new(ompi_communicator_t *comm, enum mode mode, bool persistent);
+request_t *request_at_hand(ompi_communicator_t *comm);
 void request_activate(request_t *request, int tag);
 void request_heed_loss(const request_t *request);
 void request_start(request_t *request, const struct transfer *transfer, void *claimed);

@@ -111,6 +111,10 @@ static inline bool is_usual(struct call call) {
     return OPAL_LIKELY(call.type->super.flags & usual_types);
 }
 
+static inline bool is_usual_receive(struct call call) {
+    return is_usual(call) && call.rank != MPI_ANY_SOURCE && call.tag != MPI_ANY_TAG;
+}
+
 static ALWAYS_INLINE struct transfer plain_transfer(struct call call) {
     return (struct transfer){
         .address = {COMM_INDEX(call.comm), call.rank, call.tag},
@@ -248,10 +252,21 @@ static int pml_isend_init(const void *buffer, size_t count, ompi_datatype_t *typ
     return prepare(call, NULL, handle) ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
 }
 
+/* The usual calls save no registers for the sake of these two. */
+static NO_INLINE int any_recv(void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
+                              ompi_communicator_t *comm, ompi_status_public_t *status) {
+    return block((struct call){buffer, count, type, rank, tag, MODE_RECEIVE, comm}, NULL, status);
+}
+
+static NO_INLINE int any_irecv(void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
+                               ompi_communicator_t *comm, ompi_request_t **handle) {
+    return start((struct call){buffer, count, type, rank, tag, MODE_RECEIVE, comm}, NULL, handle);
+}
+
 static int pml_recv(void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
                     ompi_communicator_t *comm, ompi_status_public_t *status) {
     struct call call = {buffer, count, type, rank, tag, MODE_RECEIVE, comm};
-    if (!is_usual(call)) return block(call, NULL, status);
+    if (!is_usual_receive(call)) return any_recv(buffer, count, type, rank, tag, comm, status);
     struct transfer plain = plain_transfer(call);
     struct outcome outcome;
     tagweave_receive_usual(plain.base, plain.len, plain.address.comm, rank, tag, &outcome);
@@ -261,9 +276,8 @@ static int pml_recv(void *buffer, size_t count, ompi_datatype_t *type, int rank,
 static int pml_irecv(void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
                      ompi_communicator_t *comm, ompi_request_t **handle) {
     struct call call = {buffer, count, type, rank, tag, MODE_RECEIVE, comm};
-    if (!is_usual(call)) return start(call, NULL, handle);
-    request_t *request = request_new(comm, MODE_RECEIVE, false);
-    if (OPAL_UNLIKELY(!request)) return OMPI_ERR_OUT_OF_RESOURCE;
+    request_t *request = is_usual_receive(call) ? request_at_hand(comm) : NULL;
+    if (OPAL_UNLIKELY(!request)) return any_irecv(buffer, count, type, rank, tag, comm, handle);
     request_activate(request, tag);
     *handle = &request->header;
     struct transfer plain = plain_transfer(call);

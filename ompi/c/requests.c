@@ -10,7 +10,7 @@ static inline request_t *request_of(struct ticket *ticket) {
     return (request_t *)((char *)ticket - offsetof(request_t, ticket));
 }
 
-static __attribute__((noinline)) void drop_cursor(request_t *request) {
+static NO_INLINE void drop_cursor(request_t *request) {
     cursor_close(&request->cursor);
     OBJ_RELEASE(request->base.req_datatype);
     request->base.req_datatype = NULL;
@@ -138,8 +138,9 @@ void requests_close(void) {
     OBJ_DESTRUCT(&spare_requests);
 }
 
-ALWAYS_INLINE request_t *request_new(ompi_communicator_t *comm, enum mode mode, bool persistent) {
-    request_t *request = (request_t *)opal_free_list_get(&spare_requests);
+static ALWAYS_INLINE request_t *set_up(void *item, ompi_communicator_t *comm, enum mode mode,
+                                       bool persistent) {
+    request_t *request = item;
     if (OPAL_UNLIKELY(!request)) return NULL;
     request_warm((const request_t *)spare_requests.super.opal_lifo_head.data.item);
     OBJ_RETAIN(comm);
@@ -150,6 +151,16 @@ ALWAYS_INLINE request_t *request_new(ompi_communicator_t *comm, enum mode mode, 
     /* Any other starts at once. */
     request->holds = persistent ? 1 : 2;
     return request;
+}
+
+ALWAYS_INLINE request_t *request_new(ompi_communicator_t *comm, enum mode mode, bool persistent) {
+    return set_up(opal_free_list_get(&spare_requests), comm, mode, persistent);
+}
+
+/* A new request for a receive, if that takes no call and no atomic operation. */
+ALWAYS_INLINE request_t *request_at_hand(ompi_communicator_t *comm) {
+    if (opal_using_threads()) return NULL;
+    return set_up(opal_lifo_pop_st(&spare_requests.super), comm, MODE_RECEIVE, false);
 }
 
 /* Until the operation ends, the status holds the tag of the call. */

@@ -111,7 +111,11 @@ impl Layer {
 
     #[inline(always)]
     pub(crate) fn incoming(&self, address: &Address) -> Incoming {
-        incoming(self.cid(address), address.rank, address.tag)
+        Incoming {
+            cid: self.cid(address),
+            from: (address.rank != ANY).then_some(Rank(address.rank as u32)),
+            tag: (address.tag != ANY).then_some(Tag(address.tag)),
+        }
     }
 
     /// Whether fault tolerance forbids a blocking call to go on waiting for any source.
@@ -132,13 +136,6 @@ impl Layer {
     fn lane_cid(&self, comm: u32, lane: Lane) -> LocalCid {
         LocalCid(comm * self.lanes().len() as u32 + lane as u32)
     }
-}
-
-/// `rank` and `tag` may be MPI's wildcards.
-#[inline(always)]
-pub(crate) fn incoming(cid: LocalCid, rank: i32, tag: i32) -> Incoming {
-    let (from, tag) = ((rank != ANY).then_some(rank as u32), (tag != ANY).then_some(tag));
-    Incoming { cid, from: from.map(Rank), tag: tag.map(Tag) }
 }
 
 fn members(group: &Group) -> Members {

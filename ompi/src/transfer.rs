@@ -6,13 +6,12 @@
 use std::{ptr, slice};
 
 use tagweave_common::{Error, LocalCid, Rank, RecvBuffer, SendBuffer, SendMode, Status, Tag};
-use tagweave_pml::{Attempt, Claimed, Core, OpId, Outgoing, Started};
+use tagweave_pml::{Attempt, Claimed, Core, Incoming, OpId, Outgoing, Started};
 
 use crate::bridge::{
     Address, Mode, Outcome, Ticket, Transfer, Verdict, bridge_buffer_return, bridge_buffer_take,
     bridge_fail, bridge_succeed, bridge_try_succeed,
 };
-use crate::comms::incoming;
 use crate::layer::{Layer, layer};
 
 /// Who hears of an operation's end. It travels as a cookie, whose lowest bit tells the two apart.
@@ -78,13 +77,13 @@ unsafe extern "C" fn tagweave_receive_usual(
     base: *mut u8,
     len: usize,
     comm: u32,
-    rank: i32,
+    rank: u32,
     tag: i32,
     outcome: &mut Outcome,
 ) {
     // SAFETY: the bytes are the caller's for as long as this call lasts.
     let (layer, buffer) = (layer(), unsafe { RecvBuffer::contiguous(base, len) });
-    let incoming = incoming(LocalCid(comm), rank, tag);
+    let incoming = exactly(comm, rank, tag);
     let started = layer.pml.lock().receive(incoming, buffer, layer.patience());
     layer.await_receive(started, None, outcome);
 }
@@ -133,7 +132,7 @@ unsafe extern "C" fn tagweave_start_usual_receive(
     base: *mut u8,
     len: usize,
     comm: u32,
-    rank: i32,
+    rank: u32,
     tag: i32,
     ticket: *mut Ticket,
 ) {
@@ -142,7 +141,7 @@ unsafe extern "C" fn tagweave_start_usual_receive(
     layer().start_receive(
         ticket,
         #[inline(always)]
-        |core, cookie| core.receive_and_notify(incoming(LocalCid(comm), rank, tag), buffer, cookie),
+        |core, cookie| core.receive_and_notify(exactly(comm, rank, tag), buffer, cookie),
     );
 }
 
@@ -155,6 +154,11 @@ unsafe extern "C" fn tagweave_cancel(ticket: *mut Ticket) {
     if core.has_cookie(id, Waiting::Request(ticket).cookie()) {
         core.cancel(id);
     }
+}
+
+#[inline(always)]
+fn exactly(comm: u32, rank: u32, tag: i32) -> Incoming {
+    Incoming { cid: LocalCid(comm), from: Some(Rank(rank)), tag: Some(Tag(tag)) }
 }
 
 /// Waits for the sends whose requests the program has freed.

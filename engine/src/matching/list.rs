@@ -14,11 +14,13 @@ const SHALLOW: usize = 8;
 /// The bit that marks the serial number of an entry that has left.
 const GONE: u64 = 1 << 63;
 
+// Neighbours that change together would be added as one vector, whose load stalls.
+#[repr(C)]
 pub(super) struct List<T> {
+    len: usize,
     nodes: Vec<Node<T>>,
     /// The position of the oldest entry.
     start: usize,
-    len: usize,
     next_serial: u64,
     /// Changes whenever positions that have been used come to mean other entries.
     layout: u64,
@@ -83,8 +85,13 @@ impl<T> List<T> {
     }
 
     #[inline(always)]
+    pub(super) fn has_room(&self) -> bool {
+        self.nodes.len() != self.nodes.capacity()
+    }
+
+    #[inline(always)]
     pub(super) fn push(&mut self, value: T) -> (Serial, &mut T) {
-        while self.nodes.len() == self.nodes.capacity() {
+        while !self.has_room() {
             self.squeeze();
         }
         let serial = self.next_serial;

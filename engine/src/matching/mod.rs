@@ -99,6 +99,12 @@ impl<T: Copy> Posted<T> {
         self.list.is_empty()
     }
 
+    /// Whether [`push`](Self::push) would move no other entry.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.list.has_room()
+    }
+
     /// Adds a receive, behind all others.
     #[inline(always)]
     pub fn push(&mut self, pattern: &Pattern, receive: T) -> Serial {

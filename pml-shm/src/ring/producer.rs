@@ -68,7 +68,12 @@ impl<M: Memory> Producer<M> {
             return false;
         }
         if body.len() > INLINE {
-            return self.write_one_piece(&header, body, wake);
+            let Some(piece) = self.copy_one_piece(body) else { return false };
+            self.publish(header, (piece, self.place), |_| {}, wake);
+            if body.len() < copy::OVERWRITE_FROM && self.place == Place::Ring {
+                self.claim_data(piece.next_multiple_of(LINE));
+            }
+            return true;
         }
         self.publish(
             header,
@@ -124,29 +129,16 @@ impl<M: Memory> Producer<M> {
         true
     }
 
+    /// Copies all of a body and returns its length, if there is room for it in one piece.
     #[inline(never)]
-    fn write_one_piece(&mut self, header: &Header, body: &[u8], wake: impl FnOnce()) -> bool {
-        if body.len() > copy::SHORTEST_PIECE {
-            return false;
-        }
+    fn copy_one_piece(&mut self, body: &[u8]) -> Option<u32> {
+        let len = (body.len() <= copy::SHORTEST_PIECE).then_some(body.len() as u32)?;
         self.place = self.shuttles.take(body.len());
         let before_the_end = self.memory.data_len() - (self.data & (self.memory.data_len() - 1));
-        if self.place == Place::Ring && body.len() > before_the_end as usize {
-            return false;
+        if self.place == Place::Ring && len > before_the_end {
+            return None;
         }
-        let Some(piece) = self.fill_piece(
-            0,
-            body.len() as u32,
-            #[inline(always)]
-            |_, room| copy::overwrite(room, body),
-        ) else {
-            return false;
-        };
-        self.publish(header.by_fields(), (piece, self.place), |_| {}, wake);
-        if body.len() < copy::OVERWRITE_FROM && self.place == Place::Ring {
-            self.claim_data(piece.next_multiple_of(LINE));
-        }
-        true
+        self.fill_piece(0, len, |_, room| copy::overwrite(room, body))
     }
 
     /// Has up to `most` bytes at `offset` of a body filled in. Returns how many, unless there is

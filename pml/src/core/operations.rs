@@ -83,7 +83,14 @@ pub(super) enum Doom {
     Revoked,
 }
 
-pub(super) type Finished = VecDeque<(usize, OpId)>;
+/// The ended operations that have cookies, oldest first.
+pub(super) type Finished = VecDeque<(usize, Ending)>;
+
+pub(super) enum Ending {
+    Success(Status),
+    /// The outcome is still in the table.
+    Recorded(OpId),
+}
 
 const _: () = assert!(size_of::<Operation>() <= 112);
 
@@ -127,53 +134,44 @@ impl Core {
     #[inline(always)]
     pub fn collect(&mut self, id: OpId) -> Result<Status, Box<Error>> {
         if let Some(Ok(Status { source, tag, len })) = self.operations[id].outcome
-            && let Some(status) = self.settle(id, Status { source, tag, len }, |_| true)
+            && let Some(status) = self.settle(id, Status { source, tag, len })
         {
             return Ok(status);
         }
         Err(refusal(move || self.collect_failure(id)))
     }
 
-    /// Forgets an operation that the provider has ended with `status`, if that is a success and
-    /// its owner `takes` it. Returns the status as the owner sees it.
+    /// Forgets an operation that the provider has ended with `status`, if that is a success.
+    /// Returns the status as the owner sees it.
     #[inline(always)]
-    fn settle(
-        &mut self,
-        id: OpId,
-        status: Status,
-        takes: impl FnOnce(Status) -> bool,
-    ) -> Option<Status> {
+    fn settle(&mut self, id: OpId, status: Status) -> Option<Status> {
         let operation = &self.operations[id];
-        let (status, received) = match operation.kind {
+        match operation.kind {
             Kind::Receive { capacity, .. } if status.len <= capacity => {
-                (Status { tag: operation.tag.unwrap_or(status.tag), ..status }, true)
+                let tag = operation.tag.unwrap_or(status.tag);
+                self.operations.remove(id);
+                Some(self.accept(Status { tag, ..status }))
             }
-            Kind::Send if operation.doom.is_none() => (Status::default(), false),
-            _ => return None,
-        };
-        if !takes(status) {
-            return None;
+            Kind::Send if operation.doom.is_none() => {
+                self.operations.remove(id);
+                Some(Status::default())
+            }
+            _ => None,
         }
-        self.operations.remove(id);
-        Some(if received { self.accept(status) } else { status })
     }
 
     /// As [`complete`](Self::complete), but a success with a cookie is first offered to `courier`.
     #[inline(always)]
     pub(super) fn succeed(&mut self, id: OpId, status: Status, courier: impl Courier) {
         if let Owner::Cookie(cookie) = self.operations[id].owner
-            && self
-                .settle(
-                    id,
-                    status,
-                    #[inline(always)]
-                    |status| courier(cookie, status),
-                )
-                .is_some()
+            && let Some(status) = self.settle(id, status)
         {
-            return;
+            if !courier(cookie, status) {
+                self.finished.push_back((cookie, Ending::Success(status)));
+            }
+        } else {
+            self.complete(id, Ok(status));
         }
-        self.complete(id, Ok(status));
     }
 
     /// Has the outcome of an operation come from [`next_finished`](Self::next_finished) instead.
@@ -182,7 +180,7 @@ impl Core {
         let operation = &mut self.operations[id];
         operation.owner = Owner::Cookie(cookie);
         if operation.outcome.is_some() {
-            self.finished.push_back((cookie, id));
+            self.finished.push_back((cookie, Ending::Recorded(id)));
         }
     }
 
@@ -217,8 +215,10 @@ impl Core {
     /// The cookie and the outcome of the oldest ended operation that has a cookie.
     #[inline(always)]
     pub fn next_finished(&mut self) -> Option<(usize, Result<Status, Box<Error>>)> {
-        let (cookie, id) = self.finished.pop_front()?;
-        Some((cookie, self.collect(id)))
+        Some(match self.finished.pop_front()? {
+            (cookie, Ending::Success(status)) => (cookie, Ok(status)),
+            (cookie, Ending::Recorded(id)) => (cookie, self.collect(id)),
+        })
     }
 
     /// Asks for a receive to end with [`Error::Cancelled`]. One that a message has matched, and
@@ -257,7 +257,7 @@ impl Core {
         operation.outcome = Some(result);
         match operation.owner {
             Owner::Caller | Owner::Marked(_) | Owner::Vacant { .. } => {}
-            Owner::Cookie(cookie) => self.finished.push_back((cookie, id)),
+            Owner::Cookie(cookie) => self.finished.push_back((cookie, Ending::Recorded(id))),
             Owner::Nobody => self.operations.remove(id),
             Owner::Control => self.complete_control(id, result.is_ok()),
         }

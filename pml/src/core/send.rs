@@ -40,7 +40,8 @@ impl Core {
     pub fn send(&mut self, outgoing: Outgoing) -> Attempt {
         let Outgoing { cid, to, tag, buffer, mode, .. } = outgoing;
         if mode == SendMode::Standard
-            && buffer.as_slice().is_some_and(|bytes| self.inject(cid, to, tag, bytes))
+            && let Some(bytes) = buffer.as_slice()
+            && self.inject(cid, to, tag, bytes)
         {
             return Ok(Started::Done(Status::default()));
         }
