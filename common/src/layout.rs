@@ -97,6 +97,12 @@ impl TagLayout {
     /// Packs a pattern whose fields are within the limits.
     #[inline]
     pub fn select(&self, pattern: &Pattern) -> Selector {
+        let cid = pattern.cid.to_remote();
+        if let (Some(source), TagFilter::Exactly(tag)) = (pattern.source, pattern.tag) {
+            let compare = ones(self.protocol_shift());
+            return Selector { bits: self.encode(&Envelope { cid, source, tag }), compare };
+        }
+        std::hint::cold_path();
         let sign = 1 << (self.tag_bits - 1);
         let (tag, tag_mask) = match pattern.tag {
             TagFilter::Exactly(tag) => (tag, ones(self.tag_bits)),
@@ -107,7 +113,7 @@ impl TagLayout {
         let cid_mask = ones(self.cid_bits) << (self.rank_bits + self.tag_bits);
         let source = pattern.source.unwrap_or_default();
         Selector {
-            bits: self.encode(&Envelope { cid: pattern.cid.to_remote(), source, tag }),
+            bits: self.encode(&Envelope { cid, source, tag }),
             compare: cid_mask | rank_mask | tag_mask,
         }
     }
@@ -128,7 +134,7 @@ impl fmt::Display for TagLayout {
 
 #[inline]
 const fn ones(count: u32) -> u64 {
-    (1 << count) - 1
+    !u64::MAX.unbounded_shl(count)
 }
 
 #[cfg(test)]
@@ -142,6 +148,9 @@ mod tests {
 
     const NARROW: TagLayout =
         TagLayout { protocol_bits: 2, cid_bits: 24, rank_bits: 18, tag_bits: 20 };
+
+    /// Its fields fill the word.
+    const FULL: TagLayout = TagLayout { protocol_bits: 0, cid_bits: 26, ..NARROW };
 
     fn envelope() -> impl Strategy<Value = Envelope> {
         let max_tag = NARROW.max_tag().0;
@@ -167,9 +176,11 @@ mod tests {
                 source: (!any_source).then_some(wanted.source),
                 tag: [TagFilter::Exactly(wanted.tag), TagFilter::AnyUser, TagFilter::AnyInternal][filter],
             };
-            let (bits, selector) = (NARROW.encode(&sent), NARROW.select(&pattern));
-            prop_assert_eq!(NARROW.decode(bits), sent);
-            prop_assert_eq!((bits.0 ^ selector.bits.0) & selector.compare == 0, pattern.accepts(&sent));
+            for layout in [NARROW, FULL] {
+                let (bits, selector) = (layout.encode(&sent), layout.select(&pattern));
+                prop_assert_eq!(layout.decode(bits), sent);
+                prop_assert_eq!((bits.0 ^ selector.bits.0) & selector.compare == 0, pattern.accepts(&sent));
+            }
         }
     }
 

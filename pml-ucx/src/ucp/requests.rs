@@ -95,7 +95,7 @@ impl Requests {
             info_offset: Cell::new(std::mem::offset_of!(Slot, spare_info) as isize),
             status_offset: Cell::new(None),
             request_size,
-            finished: RefCell::default(),
+            finished: Vec::with_capacity(SLOTS_PER_CHUNK).into(),
         }
     }
 
@@ -195,16 +195,20 @@ impl Requests {
         ptr::with_exposed_provenance_mut(address)
     }
 
+    #[inline(always)]
+    fn has_room_to_finish(&self) -> bool {
+        self.finished.try_borrow_mut().is_ok_and(|finished| finished.len() != finished.capacity())
+    }
+
     /// Reports the end of an operation, unless that has been done, and frees its request.
     #[inline(always)]
     fn finish(&self, slot: &Slot, result: Result<Status, Fault>) {
-        let stage = slot.stage.get();
-        self.release(slot);
-        match stage {
+        match slot.stage.get() {
             Stage::Starting => slot.outcome.set(result),
             Stage::Abandoned => {}
             _ => self.finished.borrow_mut().push(Completion { token: slot.token.get(), result }),
         }
+        self.release(slot);
     }
 
     #[cold]
@@ -325,18 +329,20 @@ pub unsafe extern "C" fn on_received(
 ) {
     // SAFETY: as the caller promises.
     let (slot, pool) = unsafe { Slot::with_pool(request) };
-    if status == sys::UCS_OK {
+    // With room for the completion there is no call here, and so no register to save.
+    if status == sys::UCS_OK && pool.has_room_to_finish() {
         // SAFETY: a message has matched.
         return pool.finish(slot, Ok(status_of(unsafe { &*info })));
     }
     // SAFETY: as the caller promises.
-    unsafe { on_not_received(slot, status, info, pool) }
+    unsafe { on_any_receive(slot, status, info, pool) }
 }
 
 /// # Safety
 /// As for [`on_received`].
 #[cold]
-unsafe extern "C" fn on_not_received(
+#[inline(never)]
+unsafe extern "C" fn on_any_receive(
     slot: &Slot,
     status: sys::ucs_status_t,
     info: *const sys::ucp_tag_recv_info_t,
@@ -345,6 +351,7 @@ unsafe extern "C" fn on_not_received(
     // SAFETY: it is called only once a message has matched.
     let received = || status_of(unsafe { &*info });
     let result = match status {
+        sys::UCS_OK => Ok(received()),
         // A card that matches in hardware may report less than was sent.
         sys::UCS_ERR_MESSAGE_TRUNCATED => {
             Ok(Status { len: received().len.max(slot.capacity.get() + 1), ..received() })
