@@ -6,9 +6,10 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use tagweave_common::{Capabilities, Context, Log, Parameters, Result};
 use tagweave_pml::parameters::{CID_EXCHANGE, COMM_VERBOSE, TIMING, VERBOSE};
 use tagweave_pml::select::{Board, Selection};
@@ -55,7 +56,7 @@ impl Process {
         if let Some(rank) = THREAD_RANK.with_borrow(Clone::clone) {
             return Ok(rank);
         }
-        let mut slot = PROCESS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = PROCESS.lock();
         if let Some((process, _)) = &*slot {
             return Ok(process.clone());
         }
@@ -140,7 +141,7 @@ impl Process {
     /// Keeps the buffer of a dropped request until its operation has ended. Waiting here instead
     /// would turn an early return with an error into a hang that never shows the error.
     pub(crate) fn adopt(&self, operation: OpId, buffer: Box<dyn Send>) {
-        let mut orphans = self.orphans.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut orphans = self.orphans.lock();
         let mut core = self.pml.lock();
         core.cancel(operation);
         core.progress();
@@ -152,14 +153,14 @@ impl Process {
 
     /// Frees the buffers of dropped requests that have ended.
     pub(crate) fn release_orphans(&self) {
-        let mut orphans = self.orphans.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut orphans = self.orphans.lock();
         let mut core = self.pml.lock();
         orphans.retain(|(operation, _)| core.take(*operation).is_none());
     }
 
     /// Sees the sends of dropped requests out, at the end of a rank that has not failed.
     pub(crate) fn finish_orphans(&self) {
-        let orphans = self.orphans.lock().unwrap_or_else(PoisonError::into_inner);
+        let orphans = self.orphans.lock();
         orphans.iter().for_each(|(operation, _)| self.pml.wait_for(*operation));
         if !orphans.is_empty() {
             self.pml.flush();
@@ -187,7 +188,7 @@ fn finalize_at_exit() {
         fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
     extern "C" fn finalize(status: c_int, _: *mut c_void) {
-        let Ok(mut slot) = PROCESS.try_lock() else { return };
+        let Some(mut slot) = PROCESS.try_lock() else { return };
         let own = slot.take_if(|(_, pid)| *pid == std::process::id());
         if let Some(process) = own.and_then(|(process, _)| Arc::into_inner(process)) {
             if status == 0 {

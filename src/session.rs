@@ -1,9 +1,10 @@
 //! A program's, or a library's, own handle on the job.
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, PoisonError, RwLock};
 
+use parking_lot::Mutex;
 use tagweave_common::parameters::{Origin, Spec, nearest};
 use tagweave_common::{Error, Parameters, PeerId, Properties, Result};
 use tagweave_pml::{Counters, Members, Registry};
@@ -26,7 +27,7 @@ type ErrorHandler = Arc<dyn Fn(&Session, &Error) + Send + Sync>;
 
 pub(crate) struct Shared {
     pub(crate) process: Arc<Process>,
-    error_handler: RwLock<Option<ErrorHandler>>,
+    error_handler: Mutex<Option<ErrorHandler>>,
 }
 
 impl Session {
@@ -42,7 +43,7 @@ impl Session {
 
     pub(crate) fn new(process: Arc<Process>) -> Self {
         process.open_sessions.fetch_add(1, Ordering::Relaxed);
-        Self(Arc::new(Shared { process, error_handler: RwLock::default() }))
+        Self(Arc::new(Shared { process, error_handler: Mutex::default() }))
     }
 
     /// The names of the process sets: `mpi://WORLD`, `mpi://SELF` and the launcher's own.
@@ -110,8 +111,7 @@ impl Session {
     /// the failing call returns it. The handler is lent the session; one that owned a clone of
     /// it, or one of its communicators, would keep it open for ever.
     pub fn on_error(&self, handler: impl Fn(&Session, &Error) + Send + Sync + 'static) {
-        *self.0.error_handler.write().unwrap_or_else(PoisonError::into_inner) =
-            Some(Arc::new(handler));
+        *self.0.error_handler.lock() = Some(Arc::new(handler));
     }
 
     /// Ends every process of the job. The launcher prints `why` and exits with `status`.
@@ -126,7 +126,7 @@ impl Session {
     /// Shows an error to the handler. The caller does not hold the lock.
     #[cold]
     pub(crate) fn report(&self, error: Error) -> Error {
-        let handler = self.0.error_handler.read().unwrap_or_else(PoisonError::into_inner).clone();
+        let handler = self.0.error_handler.lock().clone();
         if let Some(handler) = handler {
             handler(self, &error);
         }

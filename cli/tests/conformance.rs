@@ -2,8 +2,7 @@
 
 mod support;
 
-use std::sync::{Mutex, PoisonError};
-
+use parking_lot::Mutex;
 use support::tagweave;
 
 /// Runs the suite, which must pass and skip no check but those whose reasons are in `excused`.
@@ -11,7 +10,7 @@ use support::tagweave;
 fn passes(options: &str, excused: &[&str]) {
     // Ranks that poll slow each other down more than two jobs at once would gain.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = ONE_AT_A_TIME.lock();
     let suite = tagweave(&format!("validate {options}")).exits(0);
     let output = suite.stdout();
     let passed = output.lines().filter(|line| line.starts_with("ok ")).count();

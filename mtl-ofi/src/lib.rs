@@ -11,8 +11,7 @@ mod plan;
 mod provider;
 mod wire;
 
-use std::sync::{Mutex, PoisonError};
-
+use parking_lot::Mutex;
 use tagweave_common::parameters::Spec;
 use tagweave_common::{
     Capabilities, Component, Context, Error, Offer, Properties, Provider, Result,
@@ -56,7 +55,7 @@ impl Component for Ofi {
     fn open(&self, context: &Context<'_>) -> Result<Box<dyn Provider>> {
         // Ranks that are threads would otherwise set variables while libfabric reads them.
         static OPENING: Mutex<()> = Mutex::new(());
-        let _alone = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
+        let _alone = OPENING.lock();
 
         // Omni-Path's libraries, which libfabric may link, take over signals as they load.
         set_default("IPATH_NO_BACKTRACE", 1);

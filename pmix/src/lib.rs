@@ -12,16 +12,9 @@ mod parameters;
 mod server;
 mod value;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use client::{Address, Bulletin, Client, ContextId, Event, Job};
 pub use elastic::{Errand, Role, Spawn, Standing};
 pub use launch::{is_launched, shell_words};
 pub use library::{Library, Version};
 pub use parameters::{LIBRARY, SIGKILL_TIMEOUT};
 pub use server::{Ending, JobPlan, Namespace, Part, Report, Server, SpawnReply, check_set_name};
-
-/// No panic can leave the tables here half changed, so a poisoned lock is as good as any.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -5,9 +5,10 @@
 //! them, and otherwise in the kernel. The next poll sends them, or else the [`Flusher`].
 
 use std::io::IoSlice;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
 use socket2::Socket;
 use tagweave_engine::{Frame, Header, Written};
@@ -69,7 +70,7 @@ impl Output {
         round: u64,
         flusher: &mut Flusher,
     ) -> (Written, bool) {
-        let (socket, mut state) = (&*self.queue.socket, self.queue.lock());
+        let (socket, mut state) = (&*self.queue.socket, self.queue.state.lock());
         if std::mem::take(&mut state.was_late) {
             self.prompt = self.burst.clamp(self.prompt, MOST_PROMPT);
         }
@@ -99,11 +100,11 @@ impl Output {
 
     /// Sends what waits. Returns whether all of it has left.
     pub(crate) fn push(&mut self) -> bool {
-        self.queue.lock().push(&self.queue.socket)
+        self.queue.state.lock().push(&self.queue.socket)
     }
 
     pub(crate) fn is_acknowledged(&self) -> bool {
-        self.queue.lock().push(&self.queue.socket)
+        self.queue.state.lock().push(&self.queue.socket)
             && crate::socket::is_acknowledged(&self.queue.socket)
     }
 }
@@ -111,14 +112,10 @@ impl Output {
 impl Queue {
     /// The flusher's push. Returns whether all has left.
     pub(crate) fn rescue(&self) -> bool {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         let Some(since) = state.waiting_since else { return true };
         state.was_late |= since.elapsed() >= LATE;
         state.push(&self.socket)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -1,9 +1,10 @@
 //! How the layer asks the launcher about other processes, and how the answers come back.
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 use tagweave_common::{Error, Loss, PeerId, RemoteCid, Result};
 
@@ -67,7 +68,7 @@ impl Inbox {
 
     /// Delivers news.
     pub fn post(&self, news: News) {
-        let mut queue = self.0.news.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut queue = self.0.news.lock();
         queue.push(news);
         self.0.unread.store(true, Ordering::Relaxed);
         drop(queue);
@@ -86,7 +87,7 @@ impl Inbox {
     }
 
     pub(crate) fn take(&self) -> Vec<News> {
-        let mut queue = self.0.news.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut queue = self.0.news.lock();
         self.0.unread.store(false, Ordering::Relaxed);
         std::mem::take(&mut queue)
     }

@@ -5,7 +5,7 @@
 
 use std::hash::{Hash, Hasher};
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use siphasher::sip::SipHasher13;
@@ -112,12 +112,7 @@ impl Proposal<'_> {
         if self.parent.is_some() || self.everyone.len() == 1 || spans_jobs() {
             return Ok(false);
         }
-        let seen = || {
-            constructed
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .contains(&hash(self.everyone))
-        };
+        let seen = || constructed.lock().contains(&hash(self.everyone));
         match parameters.get(&CID_EXCHANGE) {
             "fabric" => Ok(false),
             "pmix" => launcher.check_groups().map(|()| true).map_err(|why| {
@@ -175,7 +170,7 @@ impl Proposal<'_> {
             core.keep_an_eye_on(next);
             core.failure_among(self.everyone).map(Err).or_else(|| answer.get().cloned())
         })?;
-        constructed.lock().unwrap_or_else(PoisonError::into_inner).insert(membership);
+        constructed.lock().insert(membership);
         timing.say(format_args!("timing: constructing a PMIx group took {:.1?}", began.elapsed()));
         Ok(group)
     }

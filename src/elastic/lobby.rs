@@ -4,9 +4,10 @@
 //! thread, so the caller can tell a set that computes from one that is gone.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tagweave_common::{Error, PeerId, Rank, Result};
 use tagweave_pmix::{Address, Bulletin, Client};
@@ -94,30 +95,30 @@ impl Lobby {
 
     /// Whether the launcher has asked this process to leave.
     pub(super) fn is_recalled(&self) -> bool {
-        self.state().recalled
+        self.state.lock().recalled
     }
 
     pub(super) fn note_spawn(&self) {
-        self.state().has_spawned = true;
+        self.state.lock().has_spawned = true;
     }
 
     /// Starts to answer for a set.
     pub(super) fn open_door(&self, set: &str, lineage: u64) {
         let door = Door { lineage, knocks: BTreeMap::new(), settled: BTreeSet::new() };
-        self.state().doors.insert(set.into(), door);
+        self.state.lock().doors.insert(set.into(), door);
     }
 
     pub(super) fn has_door(&self, set: &str) -> bool {
-        self.state().doors.contains_key(set)
+        self.state.lock().doors.contains_key(set)
     }
 
     pub(super) fn close_door(&self, set: &str) {
-        self.state().doors.remove(set);
+        self.state.lock().doors.remove(set);
     }
 
     /// The knocks at a set's door. Those that are not `open` any more are forgotten.
     pub(super) fn knocks(&self, set: &str, open: impl Fn(Ticket) -> bool) -> Vec<Knock> {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         let Some(Door { knocks, settled, .. }) = state.doors.get_mut(set) else {
             return Vec::new();
         };
@@ -141,20 +142,21 @@ impl Lobby {
         set: &str,
         compose: impl FnOnce(u32) -> Result<Knock>,
     ) -> Result<Plan> {
-        let mut serial = self.serial.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut serial = self.serial.lock();
         *serial += 1;
         // Another of the party may be let in before this one has finished composing.
-        self.state().errand =
+        self.state.lock().errand =
             Some(Waiting { set: set.into(), host: None, answered: false, welcomes: Vec::new() });
         let outcome = compose(*serial).and_then(|knock| self.call(pml, set, &knock));
-        self.state().errand = None;
+        self.state.lock().errand = None;
         outcome
     }
 
     fn call(&self, pml: &Pml, set: &str, knock: &Knock) -> Result<Plan> {
         let (mut lineage, mut pause, mut silence) = (None, FIRST_PAUSE, Duration::ZERO);
         let ticket = knock.ticket;
-        let mut patience = if self.state().has_spawned { PATIENCE_OF_A_PARENT } else { PATIENCE };
+        let mut patience =
+            if self.state.lock().has_spawned { PATIENCE_OF_A_PARENT } else { PATIENCE };
         while silence < patience {
             let knock = lineage.map(|lineage| (lineage, knock.clone()));
             let call = Notice::Call { set: set.into(), from: self.client.address(), knock };
@@ -164,10 +166,10 @@ impl Lobby {
             };
             pml.wait_until(Some(Instant::now() + pause), |core| {
                 core.keep_an_eye_on([ticket.owner]);
-                self.state().errand.as_ref().is_some_and(has_news).then_some(())
+                self.state.lock().errand.as_ref().is_some_and(has_news).then_some(())
             });
             let (welcome, host, answered) = {
-                let mut state = self.state();
+                let mut state = self.state.lock();
                 let waiting = state.errand.as_mut().expect("`enter` has set it");
                 (
                     waiting.welcomes.drain(..).find(|plan| ticket.is_served(&plan.served)),
@@ -197,7 +199,7 @@ impl Lobby {
 
     /// Returns the answer to a call.
     fn read(&self, bulletin: Bulletin<'_>) -> Option<(Address, Vec<u8>)> {
-        let (mut state, mut reply) = (self.state(), None);
+        let (mut state, mut reply) = (self.state.lock(), None);
         let notice = match bulletin {
             Bulletin::Posted(bytes) => decode(bytes).ok(),
             Bulletin::Recalled => {
@@ -228,9 +230,5 @@ impl Lobby {
         }
         self.inbox.wake();
         reply
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

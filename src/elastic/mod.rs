@@ -9,7 +9,7 @@ mod version;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{env, fmt};
 
@@ -88,12 +88,12 @@ impl Session {
         tagweave_pmix::check_set_name(name).map_err(|why| {
             Error::argument(format_args!("a set cannot be named `{name}`: {why}"))
         })?;
-        if process.joined().contains_key(name) {
+        if process.joined.lock().contains_key(name) {
             return Err(Error::argument(format_args!("this process has joined `{name}` before")));
         }
         let errand = Errand::own().filter(|errand| errand.set == name);
         let state = if errand.is_some() { State::Between } else { self.found(name)? };
-        process.joined().insert(name.into(), Weak::new());
+        process.joined.lock().insert(name.into(), Weak::new());
         let set = ElasticSet {
             session: self.clone(),
             name: name.into(),
@@ -122,7 +122,7 @@ impl Session {
     /// # Ok::<(), tagweave::Error>(())
     /// ```
     pub fn start_move(&self, name: &str) {
-        let bubble = self.0.process.joined().get(name).and_then(Weak::upgrade);
+        let bubble = self.0.process.joined.lock().get(name).and_then(Weak::upgrade);
         bubble.inspect(|bubble| bubble.revoke());
     }
 
@@ -215,7 +215,7 @@ impl ElasticSet {
         let plan = self.next_plan(&seat).inspect_err(|_| self.session.abandon_seat(&seat))?;
         let [bubble, visit] = self.session.build(&plan, &seat)?;
         let bubble = Arc::new(bubble.expect("the plan has a seat for this process"));
-        self.process().joined().insert(self.name.clone(), Arc::downgrade(&bubble));
+        self.process().joined.lock().insert(self.name.clone(), Arc::downgrade(&bubble));
 
         let died = plan.died();
         self.outsiders.extend(plan.left.iter().chain(plan.visitors.iter().map(|seat| &seat.peer)));
@@ -344,12 +344,6 @@ impl fmt::Debug for ElasticSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Version { number, members, .. } = &self.version;
         write!(f, "ElasticSet({}, version {number}, {} members)", self.name, members.size())
-    }
-}
-
-impl Process {
-    fn joined(&self) -> MutexGuard<'_, Joined> {
-        self.joined.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -1,8 +1,9 @@
 //! Any launcher that speaks PMIx: `tagweave run`, `prterun`, `mpirun` or `srun --mpi=pmix`.
 
 use std::io::{self, Write};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tagweave_common::{Error, LocalCid, Loss, Parameters, PeerId, Result};
 use tagweave_pmix::{Client, ContextId, Event};
 use tagweave_pml::{Inbox, Members, News, Runtime};
@@ -36,7 +37,7 @@ pub(super) fn connect(parameters: &Parameters) -> Result<Option<Arc<dyn Launcher
     if !tagweave_pmix::is_launched()? {
         return Ok(None);
     }
-    let mut connection = lock(&CONNECTION);
+    let mut connection = CONNECTION.lock();
     let (client, starts) = match &mut *connection {
         Some(connection) => connection,
         none => none.insert((Client::connect(parameters, hear)?, 0)),
@@ -47,7 +48,7 @@ pub(super) fn connect(parameters: &Parameters) -> Result<Option<Arc<dyn Launcher
 
 fn hear(event: Event) {
     match event {
-        Event::Ended(peer, loss) => match &mut *lock(&LOSSES) {
+        Event::Ended(peer, loss) => match &mut *LOSSES.lock() {
             Losses { inbox: Some(inbox), .. } => inbox.post(News::Ended(peer, loss)),
             Losses { earlier, .. } => earlier.push((peer, loss)),
         },
@@ -95,7 +96,7 @@ impl Launcher for Pmix {
     }
 
     fn runtime(&self, card_key: String, inbox: &Inbox) -> Result<Box<dyn Runtime>> {
-        let mut losses = lock(&LOSSES);
+        let mut losses = LOSSES.lock();
         losses.earlier.drain(..).for_each(|(peer, loss)| inbox.post(News::Ended(peer, loss)));
         losses.inbox = Some(inbox.clone());
         Ok(Box::new(Cards { client: self.client.clone(), key: self.key(&card_key) }))
@@ -155,8 +156,4 @@ impl Runtime for Cards {
             inbox.post(News::Cid { group, peer, cid });
         });
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

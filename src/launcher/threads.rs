@@ -1,8 +1,9 @@
 //! The launcher of a job whose ranks are threads of this process.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::{Condvar, Mutex};
 use tagweave_common::{Error, LocalCid, Loss, PeerId, Result};
 use tagweave_pmix::Client;
 use tagweave_pml::{Inbox, Members, News, Runtime};
@@ -71,7 +72,7 @@ impl ThreadJob {
     }
 
     fn tell(&self, index: u32, loss: Loss, news: Telling) {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         for (_, inbox) in state.inboxes.iter().filter(|(other, _)| *other != index) {
             inbox.post(news(peer(index), loss.clone()));
         }
@@ -80,15 +81,12 @@ impl ThreadJob {
     }
 
     fn value(&self, index: u32, key: &str) -> Result<Vec<u8>, String> {
-        self.state()
+        self.state
+            .lock()
             .values
             .get(&(index, key.into()))
             .cloned()
             .ok_or_else(|| format!("has not published {key}"))
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -106,18 +104,16 @@ impl Launcher for ThreadRank {
     }
 
     fn share(&self, entries: &[(&str, &[u8])]) -> Result<()> {
-        let mut state = self.job.state();
+        let mut state = self.job.state.lock();
         state
             .values
             .extend(entries.iter().map(|&(key, value)| ((self.index, key.into()), value.into())));
         state.shares += 1;
         let all = state.shares.next_multiple_of(self.job.size.into());
         self.job.changed.notify_all();
-        let waited = self
-            .job
+        self.job
             .changed
-            .wait_while(state, |state| state.shares < all && state.losses.is_empty());
-        let state = waited.unwrap_or_else(PoisonError::into_inner);
+            .wait_while(&mut state, |state| state.shares < all && state.losses.is_empty());
         match state.losses.first() {
             Some((index, ..)) if state.shares < all => {
                 Err(Error::system("start", format_args!("rank {index} has ended")))
@@ -133,7 +129,7 @@ impl Launcher for ThreadRank {
     }
 
     fn runtime(&self, card_key: String, inbox: &Inbox) -> Result<Box<dyn Runtime>> {
-        let mut state = self.job.state();
+        let mut state = self.job.state.lock();
         for (index, loss, news) in state.losses.iter().filter(|(index, ..)| *index != self.index) {
             inbox.post(news(peer(*index), loss.clone()));
         }

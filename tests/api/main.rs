@@ -7,10 +7,10 @@ mod scale;
 mod scopes;
 
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{panic, thread};
 
+use parking_lot::Mutex;
 use tagweave::{Builder, Communicator, Result, Session, Tag};
 
 /// Long enough that only a hang reaches it, even on a crowded machine.
@@ -25,7 +25,7 @@ fn job<T: Send + 'static>(
     rank: impl Fn(Session) -> Result<T> + Send + Sync + 'static,
 ) -> Result<Vec<T>> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = ONE_AT_A_TIME.lock();
     let (alive, ended) = mpsc::channel::<()>();
     let job = thread::spawn(move || {
         let _alive = alive;

@@ -3,8 +3,9 @@
 use std::any::Any;
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use tagweave_common::{Error, Result};
 use tagweave_libfabric_sys::{self as sys, fid, fid_av, fid_cq, fid_domain, fid_ep};
 
@@ -138,10 +139,10 @@ impl Objects {
 
 fn join_cohort(endpoint: Arc<Handle<fid_ep>>) -> Arc<Cohort> {
     static CURRENT: Mutex<Weak<Cohort>> = Mutex::new(Weak::new());
-    let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut current = CURRENT.lock();
     let cohort: Arc<Cohort> = current.upgrade().unwrap_or_default();
     *current = Arc::downgrade(&cohort);
-    cohort.lock().unwrap_or_else(PoisonError::into_inner).push(endpoint);
+    cohort.lock().push(endpoint);
     cohort
 }
 

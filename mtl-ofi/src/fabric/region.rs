@@ -7,8 +7,10 @@
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, Once, PoisonError};
+use std::sync::Once;
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 const FOLDER: &str = "/dev/shm";
 const SCHEME: &str = "fi_shm://";
@@ -56,7 +58,7 @@ impl Region {
     /// Removes `file` with this region's. Until then other survivors may have to open it, and
     /// libfabric 1.17 crashes if they cannot.
     pub fn remove_later(&mut self, file: PathBuf) {
-        OWN.lock().unwrap_or_else(PoisonError::into_inner).push((std::process::id(), file.clone()));
+        OWN.lock().push((std::process::id(), file.clone()));
         self.files.push(file);
     }
 
@@ -73,9 +75,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        OWN.lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .retain(|(_, own)| !self.files.contains(own));
+        OWN.lock().retain(|(_, own)| !self.files.contains(own));
         for file in &self.files {
             let _ = fs::remove_file(file);
         }
@@ -84,7 +84,7 @@ impl Drop for Region {
 
 extern "C" fn remove_own() {
     // In a forked child the lock may be held by a thread that is not there.
-    let Ok(own) = OWN.try_lock() else { return };
+    let Some(own) = OWN.try_lock() else { return };
     for (_, path) in own.iter().filter(|(process, _)| *process == std::process::id()) {
         let _ = fs::remove_file(path);
     }

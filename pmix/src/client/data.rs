@@ -3,10 +3,11 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{CStr, CString};
+use std::sync::OnceLock;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Mutex, OnceLock};
 use std::thread;
 
+use parking_lot::Mutex;
 use tagweave_common::{Error, PeerId, Result};
 use tagweave_pmix_sys as sys;
 
@@ -14,7 +15,6 @@ use super::Client;
 use super::events::Members;
 use crate::Version;
 use crate::call::wait;
-use crate::lock;
 use crate::value::{Info, Proc, Value, c_string};
 
 #[derive(Default)]
@@ -99,7 +99,7 @@ impl Client {
             done(answer.and_then(|value| convert(value).ok_or_else(mistyped)));
         });
         let get = Get { proc, key: key.into(), qualifier, done };
-        match lock(&self.0.gets.waiting).entry(peer) {
+        match self.0.gets.waiting.lock().entry(peer) {
             Entry::Occupied(mut waiting) => return waiting.get_mut().push_back(get),
             Entry::Vacant(idle) => idle.insert(VecDeque::new()),
         };
@@ -147,7 +147,7 @@ impl Client {
 
 impl Gets {
     fn next(&self, peer: PeerId) -> Option<Get> {
-        let mut gets = lock(&self.waiting);
+        let mut gets = self.waiting.lock();
         let next = gets.get_mut(&peer)?.pop_front();
         if next.is_none() {
             gets.remove(&peer);

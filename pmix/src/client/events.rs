@@ -1,10 +1,10 @@
 //! Hears of processes that end, and fails the collective calls that would wait for them for ever.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tagweave_common::{Error, Loss, PeerId, Rank, Result};
 use tagweave_pmix_sys as sys;
 
@@ -12,7 +12,6 @@ use super::calls::Connection;
 use super::{Bulletin, Client};
 use crate::call::Answer;
 use crate::elastic::{BULLETIN, content};
-use crate::lock;
 use crate::value::{Proc, Value};
 
 /// A handler hears only the codes that it names.
@@ -83,7 +82,7 @@ impl Client {
         let Some(ticket) = self.0.watch.enrol(Waiter { members, done }) else { return };
         let client = self.clone();
         let conclude = move |answer: Answer| {
-            let waiter = lock(&client.0.watch.state).waiting.remove(&ticket);
+            let waiter = client.0.watch.state.lock().waiting.remove(&ticket);
             if let Some(Waiter { done, .. }) = waiter {
                 done(answer.map_err(|status| client.library().error(doing, status)));
             }
@@ -132,7 +131,7 @@ impl Watch {
 
     /// Returns the waiter's ticket, or fails it at once if a member has already ended.
     fn enrol(&self, waiter: Waiter) -> Option<u64> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let mut ended = state.ended.iter();
         if let Some(error) = ended.find_map(|(&peer, loss)| waiter.members.error(peer, loss)) {
             drop(state);
@@ -146,7 +145,7 @@ impl Watch {
     }
 
     fn record(&self, peer: PeerId, loss: &Loss) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.ended.insert(peer, loss.clone()).is_some() {
             return;
         }

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::sync::Mutex;
 
+use parking_lot::Mutex;
 use tagweave_common::{Error, PeerId, Result};
 
-use crate::lock;
 use crate::value::Proc;
 
 /// The namespaces that this process has heard of, by their hash.
@@ -16,12 +15,12 @@ pub(super) struct Names(Mutex<BTreeMap<u32, CString>>);
 impl Names {
     pub fn peer(&self, proc: &Proc) -> PeerId {
         let peer = proc.peer();
-        lock(&self.0).entry(peer.job).or_insert_with(|| proc.namespace.clone());
+        self.0.lock().entry(peer.job).or_insert_with(|| proc.namespace.clone());
         peer
     }
 
     pub fn proc(&self, peer: PeerId) -> Result<Proc> {
-        let namespace = lock(&self.0).get(&peer.job).cloned().ok_or_else(|| {
+        let namespace = self.0.lock().get(&peer.job).cloned().ok_or_else(|| {
             Error::argument(format_args!("{peer} belongs to a job that the launcher has not named"))
         })?;
         Ok(Proc { namespace, rank: peer.index })

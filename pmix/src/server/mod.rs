@@ -12,9 +12,9 @@ use std::ffi::{CStr, CString, OsStr, OsString, c_char};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::{env, fs, ptr};
 
+use parking_lot::Mutex;
 use tagweave_common::{Error, Parameters, PeerId, Result};
 use tagweave_pmix_sys as sys;
 
@@ -22,7 +22,6 @@ pub use self::plan::{JobPlan, Part, check_set_name};
 pub use self::spawn::SpawnReply;
 use self::upcalls::Host;
 use crate::call::{SUCCESS, on_status, start, succeeded, wait};
-use crate::lock;
 use crate::value::{Arena, Info, Proc, Value, c_string};
 use crate::{Library, Spawn, Standing};
 
@@ -127,7 +126,7 @@ impl Server {
     /// Makes a job and its process sets known, before any of its ranks starts.
     pub fn register(&self, plan: &JobPlan) -> Result<Namespace> {
         let mut job = Namespace::unguessable()?;
-        while !lock(&self.job_ids).insert(job.peer(0).job) {
+        while !self.job_ids.lock().insert(job.peer(0).job) {
             job = Namespace::unguessable()?;
         }
         let mut facts = plan.describe(&self.folder);

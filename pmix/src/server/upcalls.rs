@@ -3,15 +3,15 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, OnceLock};
 
+use parking_lot::Mutex;
 use tagweave_pmix_sys as sys;
 
 use super::{Namespace, Report, SpawnReply};
 use crate::call::SUCCESS;
 use crate::elastic::{STANDING, content};
-use crate::lock;
 use crate::value::{Arena, Info, Proc, Value, elements, read_text, until_null};
 
 type Listener = Box<dyn Fn(&Namespace, u32, Report) + Send + Sync>;
@@ -59,11 +59,11 @@ impl Host {
 
     /// Adds members to the process set of that name.
     pub fn extend_set(&self, name: &str, members: impl Iterator<Item = Proc>) {
-        lock(&self.sets).entry(name.into()).or_default().extend(members);
+        self.sets.lock().entry(name.into()).or_default().extend(members);
     }
 
     pub fn replace_set(&self, name: &str, members: Vec<Proc>) {
-        let mut sets = lock(&self.sets);
+        let mut sets = self.sets.lock();
         if members.is_empty() {
             sets.remove(name)
         } else {
@@ -76,7 +76,7 @@ impl Host {
     }
 
     fn answer(&self, key: &CStr, qualifiers: &Value) -> Option<Info> {
-        let sets = lock(&self.sets);
+        let sets = self.sets.lock();
         let value = if key == sys::PMIX_QUERY_NUM_PSETS {
             Value::Size(sets.len())
         } else if key == sys::PMIX_QUERY_PSET_NAMES {

@@ -4,9 +4,10 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_uint};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::{fmt, ptr};
 
+use parking_lot::Mutex;
 use tagweave_common::{Error, Result};
 use tagweave_loader::Wanted;
 use tagweave_ucx_sys as sys;
@@ -56,7 +57,7 @@ impl Library {
     /// Runs `call` while UCX's log drops this thread's complaints that begin with `text`.
     pub(super) fn hushing<T>(&self, text: &'static str, call: impl FnOnce() -> T) -> T {
         static HANDLER_STACK: Mutex<()> = Mutex::new(());
-        let _alone = HANDLER_STACK.lock().unwrap_or_else(PoisonError::into_inner);
+        let _alone = HANDLER_STACK.lock();
         HUSHED.set(Some(text));
         // SAFETY: the handler has the type wanted, and is taken off again below.
         unsafe { self.ucs_log_push_handler(Some(hush)) };
