@@ -93,8 +93,8 @@ impl Communicator {
             return;
         }
         let core = self.pml().lock();
-        let recovering = !std::thread::panicking()
-            && (core.is_revoked(self.cid) || !core.lost_peers().is_empty());
+        let recovering =
+            !std::thread::panicking() && (core.is_revoked(self.cid) || core.has_lost_peers());
         drop(core);
         if !recovering {
             self.session.0.process.launcher.end_job(

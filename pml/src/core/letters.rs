@@ -78,7 +78,9 @@ impl Core {
 
     /// Each member watches the next that still owes its letter, and tells all if one is gone.
     pub(super) fn check_owed_letters(&mut self) {
-        for (key, members) in self.letters.owed.clone() {
+        let owed = &self.letters.owed;
+        self.losses.forget_denunciations(|members| owed.values().any(|owing| owing == members));
+        for (key, members) in owed.clone() {
             let arrived = self.letters.arrived.get(&key);
             let own = members.rank_of(self.me).unwrap_or_default().0;
             let size = members.len() as u32;

@@ -1,5 +1,6 @@
 //! The state behind the lock, and the progress loop. Each file beside this one adds one concern.
 
+mod awaited;
 mod comms;
 mod control;
 mod exchange;
@@ -9,7 +10,9 @@ mod operations;
 mod peers;
 mod receive;
 mod retire;
+mod revoke;
 mod send;
+mod stranded;
 mod table;
 mod way;
 
@@ -23,6 +26,7 @@ use tagweave_common::{
     Arm, Completion, Context, Effort, Events, Log, Notice, PeerId, Provider, Status, Tag, TagLayout,
 };
 
+use self::awaited::Awaited;
 use self::comms::Comms;
 pub use self::comms::{CommSpec, RemoteCids};
 use self::control::ControlChannel;
@@ -30,13 +34,14 @@ use self::exchange::Exchanges;
 pub use self::exchange::{Run, Word};
 use self::letters::Letters;
 use self::loss::Losses;
-pub(crate) use self::loss::Stranded;
 use self::operations::Finished;
 pub use self::operations::{Attempt, Courier, OpId, Started};
 use self::peers::Peers;
 pub use self::receive::{Claimed, Incoming};
 use self::retire::CidPool;
 pub use self::send::Outgoing;
+use self::stranded::Solitude;
+pub(crate) use self::stranded::Stranded;
 use self::table::Table;
 use crate::parameters::{COMM_VERBOSE, COUNTERS};
 use crate::watch::Watch;
@@ -70,6 +75,8 @@ pub struct Core {
     letters: Letters,
     cids: CidPool,
     losses: Losses,
+    awaited: Awaited,
+    solitude: Solitude,
     watch: Watch,
     runtime: Box<dyn Runtime>,
     inbox: Inbox,
@@ -130,6 +137,8 @@ impl Core {
             letters: Letters::default(),
             cids: CidPool::new(&properties, context.parameters),
             losses: Losses::default(),
+            awaited: Awaited::default(),
+            solitude: Solitude::default(),
             watch: opened.watch,
             runtime,
             inbox,

@@ -60,6 +60,10 @@ impl Peers {
         Some(&self.contacts.get(peer)?.card.as_ref()?.trace)
     }
 
+    pub(super) fn forget(&mut self, peer: PeerId) {
+        self.contacts.remove(peer);
+    }
+
     /// Queues a send, at the end unless a position is given. Returns whether it is the first in line.
     pub(super) fn push(&mut self, queued: Queued, position: Option<usize>) -> bool {
         let peer = queued.send.peer;
@@ -106,11 +110,6 @@ impl Core {
     /// Says why a peer that published `card` cannot talk to this process, if it cannot.
     pub fn check_card(&self, card: &[u8]) -> Result<(), String> {
         crate::check_card(card, &self.peers.own_kind)
-    }
-
-    /// Whether this process has given up `peer`.
-    pub fn is_lost(&self, peer: PeerId) -> bool {
-        self.losses.is_lost(peer)
     }
 
     /// Takes the card of a peer that the runtime may know nothing of.
@@ -203,12 +202,14 @@ impl Core {
         }
     }
 
-    /// Forgets a lost peer, and returns the sends that waited for it.
-    pub(super) fn forget_peer(&mut self, peer: PeerId) -> VecDeque<Queued> {
-        let contact = self.peers.contacts.remove(peer).unwrap_or_default();
-        for (cid, rank) in contact.introductions {
+    /// Keeps nothing of a lost peer but its card, and returns the sends that waited for it.
+    pub(super) fn cut_off(&mut self, peer: PeerId) -> VecDeque<Queued> {
+        let Some(contact) = self.peers.contacts.get_mut(peer) else { return VecDeque::new() };
+        let Contact { card, queue, introductions, .. } = std::mem::take(contact);
+        contact.card = card;
+        for (cid, rank) in introductions {
             self.provider.introduce(cid, rank, None);
         }
-        contact.queue
+        queue
     }
 }
