@@ -1,6 +1,8 @@
 //! The launcher's event loop.
 
 mod elastic;
+mod exits;
+mod stop;
 
 use std::collections::VecDeque;
 use std::ffi::OsString;
@@ -9,11 +11,12 @@ use std::rc::Rc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
+use rustix::process::{Pid, Signal};
 use tagweave::Registry;
 use tagweave_common::{Error, Result};
-use tagweave_pmix::{Ending, JobPlan, Namespace, Report, SIGKILL_TIMEOUT, Server, Spawn};
+use tagweave_pmix::{JobPlan, Namespace, Report, SIGKILL_TIMEOUT, Server, Spawn};
 
+use self::stop::status_of;
 use super::control::{self, Call};
 use super::crew::{Crew, Hand};
 use super::guard::Guarded;
@@ -21,13 +24,6 @@ use super::output::Output;
 use super::roster::{Exit, Failure, Roster};
 use super::spawn::{self, Spawner};
 use super::{Launch, Program, signals};
-
-/// How long the proper exit of a rank goes unannounced. At the end of a job all ranks exit
-/// within it, and so are spared a message from each to each.
-const EXIT_NEWS_DELAY: Duration = Duration::from_millis(100);
-
-/// How long a failure waits for that of a rank which left earlier and may have caused it.
-const INQUEST: Duration = Duration::from_millis(250);
 
 /// Runs the job and returns the status to exit with.
 pub(super) fn supervise(launch: &Launch, registry: &Registry) -> Result<u8> {
@@ -226,19 +222,6 @@ impl Supervisor {
         }
     }
 
-    /// Of those that connect later, only the rank's own job could wait for it.
-    fn announce(&self, job: &Namespace, rank: u32, ending: Ending<'_>) {
-        let is_starting = |hand: &Hand| hand.job == *job && hand.standing.is_none();
-        let keep = *job == self.job || self.crew.0.values().any(is_starting);
-        self.server.announce(job, rank, ending, keep);
-    }
-
-    fn announce_finished(&mut self) {
-        for (job, rank) in std::mem::take(&mut self.finished) {
-            self.announce(&job, rank, Ending::Finished);
-        }
-    }
-
     /// Gives attached programs a moment to see the job end, before they lose their launcher.
     fn await_attached(&mut self) {
         let limit = after(self.patience);
@@ -327,129 +310,6 @@ impl Supervisor {
             },
         }
     }
-
-    /// Exits join the queue, behind all that the ranks reported before them. The processes are
-    /// left unreaped, so that no stranger can get the id of a group that is still signalled.
-    fn collect_exits(&mut self) {
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let mut exits = Vec::new();
-        self.alive.retain(|&(rank, pid)| {
-            let Ok(Some(end)) = process::waitid(WaitId::Pid(pid), options) else { return true };
-            let status = Exit::Status(end.exit_status().unwrap_or_default());
-            exits.push((rank, end.terminating_signal().map_or(status, Exit::Signal)));
-            false
-        });
-        // Of exits seen together, a kill is the likelier cause of the others.
-        exits.sort_by_key(|(_, exit)| matches!(exit, Exit::Status(_)));
-        self.inbox.post(Event::Exited(exits));
-    }
-
-    fn note_exit(&mut self, number: u32, exit: Exit) {
-        let mut hand = self.crew.0.remove(&number).expect("a process ends once");
-        match (self.roster.ended(number, exit), hand.dismissal) {
-            (Some(_), Some(why)) => self.announce(&hand.job, hand.rank, Ending::Killed(why)),
-            (Some(failure), None) => match self.replace(&hand, &failure) {
-                Some(heir) => {
-                    let outlook = format!("process {heir} replaces it");
-                    self.go_on_without(&hand.job, hand.rank, &failure, &outlook);
-                    hand.debt = None;
-                }
-                None => self.fail(&hand.job, hand.rank, failure),
-            },
-            (None, _) if self.roster.is_parallel() => {
-                self.finished.push((hand.job.clone(), hand.rank));
-                self.announce_at.get_or_insert_with(|| after(EXIT_NEWS_DELAY));
-            }
-            (None, _) => {}
-        }
-        self.status = self.status.or(hand.debt);
-        if self.plan.elastic {
-            self.unreaped.push_back((after(self.patience), hand.pid));
-            hand.set().into_iter().for_each(|set| self.review(set, hand.seat().is_some()));
-            self.release(&hand);
-        }
-    }
-
-    fn pass_on(&mut self, signal: Signal) {
-        if !signals::FATAL.contains(&signal) {
-            self.signal_ranks(signal);
-            if signal == Signal::TSTP {
-                let _ = process::kill_process(process::getpid(), Signal::STOP);
-            }
-        } else if !std::mem::replace(&mut self.interrupted, true) {
-            self.stop(signal, status_of(signal));
-        } else if signal == Signal::INT {
-            // A second Ctrl-C means now. Other signals come twice by themselves, as from `timeout`.
-            self.signal_ranks(Signal::KILL);
-        }
-    }
-
-    fn fail(&mut self, job: &Namespace, rank: u32, failure: Failure) {
-        if self.stopping {
-            return;
-        }
-        if !self.keep_going {
-            return self.failures.push(failure);
-        }
-        self.status.get_or_insert(failure.status);
-        let outlook = if self.crew.0.is_empty() { "no other is left" } else { "the others go on" };
-        self.go_on_without(job, rank, &failure, outlook);
-    }
-
-    fn go_on_without(&self, job: &Namespace, rank: u32, failure: &Failure, outlook: &str) {
-        let Failure { rank: number, how, killed, .. } = failure;
-        self.output.remark(&format!("{} {number} {how}; {outlook}", self.noun()));
-        let ending = if *killed { Ending::Killed(how) } else { Ending::Failed(how) };
-        self.announce(job, rank, ending);
-    }
-
-    /// In an elastic job, ranks change and the launcher's numbers do not.
-    fn noun(&self) -> &'static str {
-        if self.plan.elastic { "process" } else { "rank" }
-    }
-
-    /// Ends the job in the name of the failure that caused the others, once that is known.
-    fn judge(&mut self) {
-        let Some(cause) = self.roster.cause(&self.failures).cloned() else { return };
-        let limit = *self.verdict_at.get_or_insert_with(|| after(INQUEST));
-        if !self.roster.may_have_another_cause(&cause) || limit <= Instant::now() {
-            self.failures.clear();
-            self.verdict_at = None;
-            self.stop_for(&cause);
-        }
-    }
-
-    /// Only the first failure is named: the later ones follow from the stop.
-    fn stop_for(&mut self, Failure { rank, how, status, .. }: &Failure) {
-        if !self.stopping {
-            self.output.remark(&format!("{} {rank} {how}", self.noun()));
-            self.stop(Signal::TERM, *status);
-        }
-    }
-
-    fn stop(&mut self, signal: Signal, status: u8) {
-        self.status.get_or_insert(status);
-        if !std::mem::replace(&mut self.stopping, true) {
-            self.signal_ranks(signal);
-            // A suspended rank acts on no signal until it runs again.
-            self.signal_ranks(Signal::CONT);
-            self.kill_at = Some(after(self.patience));
-        }
-    }
-
-    fn signal_ranks(&self, signal: Signal) {
-        self.processes.signal(signal);
-        // A rank can have moved to another process group, where that did not reach it.
-        for &(_, pid) in
-            self.alive.iter().filter(|&&(_, pid)| process::getpgid(Some(pid)) != Ok(pid))
-        {
-            let _ = process::kill_process(pid, signal);
-        }
-    }
-}
-
-fn status_of(signal: Signal) -> u8 {
-    128 + signal.as_raw() as u8
 }
 
 fn after(delay: Duration) -> Instant {
