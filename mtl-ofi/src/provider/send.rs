@@ -8,6 +8,7 @@ use crate::fabric::{Address, Label, Refusal};
 use crate::wire::{Announcement, Kind, LONGEST_INLINE, LONGEST_PACKET, Packet, Pull};
 
 /// Programs count on a send of this length to themselves being over at once, as it is on ob1.
+/// A copy for any other peer would not have left the process, and could wait for the next call.
 const LONGEST_TO_ITSELF: usize = 4 << 10;
 
 /// A message that has been announced.
