@@ -75,7 +75,8 @@ pub enum Reach {
 /// Where a process can be dialled.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Endpoint {
-    machine: Machine,
+    /// The machine that it runs on.
+    pub machine: Machine,
     loopback: IpAddr,
     addresses: Vec<IpAddr>,
 }

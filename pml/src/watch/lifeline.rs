@@ -70,6 +70,11 @@ impl Lifeline {
         self.ports.clone()
     }
 
+    /// Whether a process id means the same to the owner of `ports`.
+    pub(super) fn shares_pids_with(&self, ports: &Ports) -> bool {
+        self.ports.endpoint.machine.shares_pids_with(&ports.endpoint.machine)
+    }
+
     /// Whether it is unknown if probes reach the host of `ports`. It says so once for each host.
     pub(super) fn needs_trial(&mut self, ports: &Ports) -> bool {
         !self.tcp_gets_through

@@ -14,7 +14,6 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use serde::{Deserialize, Serialize};
 use tagweave_common::{Context, Loss, PeerId, Result};
-use tagweave_host::Machine;
 
 use self::lifeline::{Lifeline, Ports, Probe};
 pub(crate) use self::rota::Rota;
@@ -33,7 +32,6 @@ pub(crate) struct Watch {
     /// How many local peers a check looks at, and the last one that it did.
     looks: usize,
     last_looked_at: PeerId,
-    machine: Machine,
     lifeline: Lifeline,
     probes: HashMap<PeerId, Probe>,
     /// One round on each host that has only just been met. The first few are under way.
@@ -43,7 +41,6 @@ pub(crate) struct Watch {
 /// How others can watch a process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Trace {
-    machine: Machine,
     process: Option<Process>,
     ports: Ports,
 }
@@ -61,7 +58,6 @@ impl Watch {
         Ok(Self {
             looks: (LOOKS_PER_CORE * cores / context.local_size.max(1) as usize).max(FEWEST_LOOKS),
             last_looked_at: PeerId::default(),
-            machine: Machine::here(),
             lifeline: Lifeline::new(context, provider.split(',').any(|part| part == "tcp"))?,
             probes: HashMap::new(),
             trials: VecDeque::new(),
@@ -69,11 +65,7 @@ impl Watch {
     }
 
     pub(crate) fn trace(&self) -> Trace {
-        Trace {
-            machine: self.machine.clone(),
-            process: Process::own(),
-            ports: self.lifeline.ports(),
-        }
+        Trace { process: Process::own(), ports: self.lifeline.ports() }
     }
 
     /// Tries the probes on a new peer. Once its host has vanished it is too late to learn that
@@ -112,7 +104,7 @@ impl Watch {
         awaited.sort_by_key(|(peer, _)| (*peer <= self.last_looked_at, *peer));
         let mut looks = 0..self.looks;
         for (peer, trace) in awaited {
-            let local = trace.process.filter(|_| self.machine.shares_pids_with(&trace.machine));
+            let local = trace.process.filter(|_| self.lifeline.shares_pids_with(&trace.ports));
             if local.is_some() && !self.probes.contains_key(&peer) {
                 let Some(_) = looks.next() else { continue };
                 self.last_looked_at = peer;
