@@ -322,7 +322,9 @@ impl Provider for UcxProvider {
             }
             if let Some(descriptor) = self.worker.arm() {
                 descriptors.push(descriptor);
-                return if self.next_tick.is_some() { Arm::PollOnly } else { Arm::Sleep };
+                // Ticks also go on while a lost peer is in reach, but those have nothing to do.
+                let has_steps = self.losses.in_progress() || self.watch.is_some();
+                return if has_steps { Arm::PollOnly } else { Arm::Sleep };
             }
         }
         // UCX waits for room in a peer's queue, which no descriptor shows.

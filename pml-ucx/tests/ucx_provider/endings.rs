@@ -195,6 +195,14 @@ fn a_live_peer_cannot_read_a_send_that_has_failed() {
     assert!(!room.contains(&0xc5), "{:?}", b.result(received));
 }
 
+#[test]
+fn a_process_sleeps_again_after_giving_up_a_peer_that_never_answers() {
+    let [mut a, mut b] = processes();
+    connect(&mut a, &mut b);
+    a.give_up(kill(b));
+    run([&mut a], |[a]| a.provider.arm(&mut Vec::new()) == Arm::Sleep);
+}
+
 /// Stops its thread for good in the middle of a send.
 struct Fatal(mpsc::Sender<()>);
 
