@@ -126,6 +126,13 @@ impl Lobby {
         knocks.values().cloned().collect()
     }
 
+    /// Forgets the knocks of those who will call no more.
+    pub(super) fn forget_callers(&self, set: &str, has_ended: impl Fn(PeerId) -> bool) {
+        if let Some(door) = self.state.lock().doors.get_mut(set) {
+            door.settled.retain(|ticket| !has_ended(ticket.owner));
+        }
+    }
+
     /// Tells a plan to those that it lets in.
     pub(super) fn welcome(&self, plan: Plan, me: PeerId) {
         let others = plan.arrivals().filter(|seat| seat.peer != me);

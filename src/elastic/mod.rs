@@ -229,6 +229,7 @@ impl ElasticSet {
             );
         }
         self.outsiders.retain(|peer| !core.is_lost(*peer));
+        self.lobby().inspect(|lobby| lobby.forget_callers(&self.name, |peer| core.has_ended(peer)));
         self.departure(&plan).expect(&mut core);
         core.announce_retired();
         drop(core);

@@ -114,6 +114,7 @@ impl OfiProvider {
         let closed = self.peers.forget(peer, &mut self.endpoint.objects) && self.losses.can_close;
         self.poll_until_idle();
         self.release(peer, closed);
+        self.reach.forget(peer);
         self.events.notices.push(Notice::Drained(peer));
     }
 

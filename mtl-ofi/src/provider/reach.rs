@@ -50,6 +50,10 @@ impl Reach {
             self.refused.insert(peer);
         }
     }
+
+    pub fn forget(&mut self, peer: PeerId) {
+        self.reached.remove(peer);
+    }
 }
 
 impl OfiProvider {

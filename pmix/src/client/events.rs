@@ -33,7 +33,7 @@ const NEWS_DELAY: Duration = Duration::from_secs(2);
 /// News from the launcher.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// A process has ended. Each is reported once, and not every launcher reports.
+    /// A process has ended. Not every launcher reports that.
     Ended(PeerId, Loss),
     /// The launcher itself is gone.
     ServerLost,
@@ -120,7 +120,13 @@ impl Client {
             }
             _ => Loss::Failed(told.unwrap_or("has failed").into()),
         };
-        self.0.watch.record(proc.peer(), &loss);
+        let peer = proc.peer();
+        if peer.job == self.0.job.me.job {
+            self.0.watch.record(peer, &loss);
+        } else {
+            // No collective call spans jobs, and an elastic launcher starts any number of them.
+            (self.0.watch.listener)(Event::Ended(peer, loss));
+        }
     }
 }
 

@@ -39,8 +39,8 @@ impl Client {
         }
     }
 
-    /// Joins a group and publishes `cid` in its group info. `done` runs once all `members` have
-    /// joined, or one of them has ended. A name has at most 255 bytes and is never used twice.
+    /// Joins a group of this job's processes and publishes `cid` in its group info. `done` runs once
+    /// all `members` have joined, or one has ended. A name has at most 255 bytes and is used once.
     pub fn construct(
         &self,
         name: &str,
