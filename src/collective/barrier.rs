@@ -64,6 +64,9 @@ impl Barrier<'_> {
 
 impl Drop for Barrier<'_> {
     fn drop(&mut self) {
-        self.communicator.pml().lock().abandon_exchange(self.key);
+        let mut core = self.communicator.pml().lock();
+        if self.check(&mut core).is_none() {
+            core.abandon_exchange(self.key, self.communicator.id);
+        }
     }
 }

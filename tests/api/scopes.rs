@@ -166,3 +166,25 @@ fn a_dropped_send_arrives_although_its_rank_has_finished() {
     })
     .unwrap();
 }
+
+#[test]
+fn a_barrier_that_was_dropped_on_a_revoked_communicator_does_not_hold_up_the_close() {
+    for revoked_first in [false, true] {
+        let closed = std::sync::Barrier::new(2);
+        job(Session::builder(), 2, move |session| {
+            let world = session.world()?;
+            if world.rank() == Rank(0) {
+                let barrier = world.start_barrier()?;
+                if revoked_first {
+                    world.revoke();
+                }
+                drop(barrier);
+                world.revoke();
+                drop((world, session));
+            }
+            closed.wait();
+            Ok(())
+        })
+        .unwrap();
+    }
+}

@@ -31,8 +31,9 @@ pub(super) enum Purpose {
     Caller,
     /// The key is a communicator's id, and the words are its CIDs.
     Cids,
-    /// The front end has lost interest, but the other members need this one's part.
-    Abandoned,
+    /// The front end has lost interest, but the other members need this one's part unless the
+    /// communicator with this id is revoked.
+    Abandoned(u64),
 }
 
 #[derive(Default)]
@@ -63,6 +64,10 @@ impl Exchanges {
 
     pub(super) fn deliver(&mut self, key: u64, from: PeerId, runs: Vec<Run>) {
         self.mail.entry((key, from)).or_default().extend(runs);
+    }
+
+    pub(super) fn cancel_abandoned(&mut self, comm: u64) {
+        self.active.retain(|exchange| exchange.purpose != Purpose::Abandoned(comm));
     }
 
     pub(super) fn awaited_peers(&self) -> impl Iterator<Item = PeerId> {
@@ -159,13 +164,14 @@ impl Core {
         self.exchanges.is_active()
     }
 
-    /// Lets an exchange end without anyone taking its result.
-    pub fn abandon_exchange(&mut self, key: u64) {
+    /// Lets an exchange end without anyone taking its result. It stops if the communicator with
+    /// the id `comm` is revoked later, since some members may then never take part.
+    pub fn abandon_exchange(&mut self, key: u64, comm: u64) {
         self.exchanges.results.remove(&key);
         if let Some(exchange) =
             self.exchanges.active.iter_mut().find(|exchange| exchange.key == key)
         {
-            exchange.purpose = Purpose::Abandoned;
+            exchange.purpose = Purpose::Abandoned(comm);
         }
     }
 
@@ -173,6 +179,7 @@ impl Core {
     pub fn cancel_exchange(&mut self, key: u64) {
         self.exchanges.results.remove(&key);
         self.exchanges.active.retain(|exchange| exchange.key != key);
+        self.exchanges.mail.retain(|(other, _), _| *other != key);
     }
 
     pub(super) fn start_exchange(
@@ -258,7 +265,7 @@ impl Core {
         match exchange.purpose {
             Purpose::Caller => drop(self.exchanges.results.insert(exchange.key, result)),
             Purpose::Cids => self.take_gathered_cids(exchange.key, result),
-            Purpose::Abandoned => {}
+            Purpose::Abandoned(_) => {}
         }
     }
 }
