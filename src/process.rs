@@ -138,6 +138,17 @@ impl Process {
         }
     }
 
+    /// A place for the launcher's answer, and the function that fills it and wakes a waiting rank.
+    pub(crate) fn expect_answer<T: Send + Sync>(
+        &self,
+    ) -> (Arc<OnceLock<T>>, impl FnOnce(T) + Send + use<T>) {
+        let (answer, inbox) = (Arc::new(OnceLock::new()), self.inbox.clone());
+        (answer.clone(), move |value| {
+            answer.get_or_init(|| value);
+            inbox.wake();
+        })
+    }
+
     /// Keeps the buffer of a dropped request until its operation has ended. Waiting here instead
     /// would turn an early return with an error into a hang that never shows the error.
     pub(crate) fn adopt(&self, operation: OpId, buffer: Box<dyn Send>) {

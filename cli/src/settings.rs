@@ -34,22 +34,14 @@ impl Settings {
 
     /// The environment variables that hand these options on to ranks.
     pub(crate) fn variables(&self, parameters: &Parameters) -> Vec<(OsString, OsString)> {
-        let given = parameters.iter().filter(|setting| setting.origin == Origin::CommandLine);
-        let mut variables: Vec<_> = given
-            .map(|setting| {
-                (
-                    format!("{ENVIRONMENT_PREFIX}{}", setting.spec.name).into(),
-                    (&setting.text).into(),
-                )
-            })
-            .collect();
-        // An Open MPI program must not run on its stock PML in silence when a provider was named.
-        let component = Registry::default().specs();
+        let (mut variables, component) = (Vec::new(), Registry::default().specs());
         for setting in parameters.iter().filter(|setting| setting.origin == Origin::CommandLine) {
             let name = setting.spec.name;
+            variables.push((format!("{ENVIRONMENT_PREFIX}{name}").into(), (&setting.text).into()));
             if component.iter().any(|spec| spec.name == name) {
                 variables.push((format!("{OPEN_MPI_PREFIX}{name}").into(), (&setting.text).into()));
             }
+            // An Open MPI program must not run on its stock PML in silence when a provider was named.
             if name == PML.spec.name {
                 variables.push(("OMPI_MCA_pml".into(), "tagweave".into()));
             }

@@ -5,7 +5,6 @@
 
 use std::hash::{Hash, Hasher};
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use siphasher::sip::SipHasher13;
@@ -150,16 +149,11 @@ impl Proposal<'_> {
     }
 
     fn construct_group(&self, id: u64, cid: LocalCid) -> Result<u64> {
-        let Process { pml, launcher, inbox, constructed, comm_log, timing, .. } = self.process;
+        let Process { pml, launcher, constructed, comm_log, timing, .. } = self.process;
         let (membership, began) = (hash(self.everyone), Instant::now());
         let name = format!("tagweave-{membership:016x}-{id:016x}");
         comm_log.say(format_args!("CID {cid}: publishing it in the PMIx group {name}"));
-        let answer = Arc::new(OnceLock::new());
-        let (slot, inbox) = (answer.clone(), inbox.clone());
-        let done = move |group| {
-            slot.get_or_init(|| group);
-            inbox.wake();
-        };
+        let (answer, done) = self.process.expect_answer();
         launcher.construct_group(&name, self.everyone, cid, Box::new(done));
         // PMIx itself would wait for ever for a member that has died, so each watches the next.
         let next = self

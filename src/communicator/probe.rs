@@ -124,15 +124,15 @@ impl Message<'_> {
     pub fn receive_vec<T: Pod>(self) -> Result<(Vec<T>, Status)> {
         let status @ Status { source, len, .. } = self.status();
         let count = status.count::<T>();
-        if count * size_of::<T>() != len {
+        let room = if count * size_of::<T>() == len {
+            let doing = format_args!("receive {len} bytes from rank {source}");
+            bytemuck::try_zeroed_vec(count).map_err(|()| Error::system(doing, "out of memory"))
+        } else {
             let kind = std::any::type_name::<T>();
-            return Err(Error::argument(format_args!(
-                "{len} bytes from rank {source} are not a whole number of {kind}"
-            )));
-        }
-        let mut values = bytemuck::try_zeroed_vec(count).map_err(|()| {
-            Error::system(format_args!("receive {len} bytes from rank {source}"), "out of memory")
-        })?;
+            let why = format!("{len} bytes from rank {source} are not a whole number of {kind}");
+            Err(Error::argument(why))
+        };
+        let mut values = self.communicator.reported(room)?;
         let status = self.receive(&mut values)?;
         Ok((values, status))
     }

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use tagweave_common::parameters::ENVIRONMENT_PREFIX;
 use tagweave_common::{Error, Result};
@@ -50,12 +50,8 @@ impl Session {
         let folder =
             env::current_dir().map_err(|cause| Error::system("find the working folder", cause))?;
 
-        let answer = Arc::new(OnceLock::new());
-        let (slot, inbox) = (answer.clone(), process.inbox.clone());
-        client.spawn(Spawn { count, file, arguments, variables, folder }, move |outcome| {
-            slot.get_or_init(|| outcome);
-            inbox.wake();
-        });
+        let (answer, done) = process.expect_answer();
+        client.spawn(Spawn { count, file, arguments, variables, folder }, done);
         process.pml.wait(|_| answer.get().cloned())
     }
 
@@ -73,7 +69,8 @@ impl Communicator {
     ///
     /// It waits for that set's next move. The visitors do not become members, so they may exit or
     /// crash at any time. It fails if no such set answers for five seconds; a process that
-    /// has [spawned](Session::spawn) a job gives it a minute to start.
+    /// has [spawned](Session::spawn) a job gives it a minute to start. A process makes one visit
+    /// at a time.
     pub fn visit(&self, name: &str) -> Result<Communicator> {
         self.require_one_group("visit")?;
         let (session, process) = (&self.session, &self.session.0.process);

@@ -12,6 +12,7 @@ use super::{GroupCallback, Launcher, Placement};
 
 const NO_GROUPS: &str = "this job has no PMIx server";
 
+#[derive(Default)]
 pub(crate) struct ThreadJob {
     size: u32,
     /// Whether the one rank is the whole process, and may end it.
@@ -44,22 +45,11 @@ struct Cards {
 
 impl ThreadJob {
     pub(crate) fn new(size: u32) -> Arc<Self> {
-        Arc::new(Self {
-            size,
-            owns_process: false,
-            state: Mutex::default(),
-            changed: Condvar::new(),
-        })
+        Arc::new(Self { size, ..Self::default() })
     }
 
     pub(super) fn singleton() -> Arc<dyn Launcher> {
-        Arc::new(Self {
-            size: 1,
-            owns_process: true,
-            state: Mutex::default(),
-            changed: Condvar::new(),
-        })
-        .rank(0)
+        Arc::new(Self { size: 1, owns_process: true, ..Self::default() }).rank(0)
     }
 
     pub(crate) fn rank(self: &Arc<Self>, index: u32) -> Arc<dyn Launcher> {
