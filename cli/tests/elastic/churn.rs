@@ -1,7 +1,7 @@
 //! Random changes and kills, many of them at once, under traffic in which every byte is checked.
 
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use libtest_mimic::Trial;
 use rustix::process::Signal;
@@ -9,7 +9,7 @@ use tagweave_conformance::Random;
 
 use crate::steered::{Process, Steered};
 use crate::support::until;
-use crate::{PROVIDERS, member};
+use crate::{PROVIDERS, member, setting};
 
 /// The size at the start, and whenever resources are counted.
 const USUAL: usize = 3;
@@ -18,7 +18,6 @@ const LARGEST: usize = 6;
 const WARM_UP: usize = 20;
 
 pub fn tests() -> Vec<Trial> {
-    let setting = |name, default| env::var(name).map_or(default, |text| text.parse().unwrap());
     let (changes, seed) = (setting("CHANGES", 2 * WARM_UP), setting("SEED", 1) as u64);
     let trial = |name, test: Box<dyn FnOnce() + Send>| {
         Trial::test(name, || {

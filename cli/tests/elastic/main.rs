@@ -17,6 +17,7 @@ mod traffic;
 mod churn;
 mod member;
 mod programs;
+mod starts;
 mod steered;
 mod steering;
 
@@ -43,6 +44,7 @@ const ROLES: &[Role] = &[
     ("monitor", monitor::main),
     ("scheduler", scheduler::main),
     ("member", member::main),
+    ("greet", starts::greet),
 ];
 
 fn main() -> ExitCode {
@@ -50,8 +52,13 @@ fn main() -> ExitCode {
         let role = ROLES.iter().chain(programs::ROLES).find(|(name, _)| *name == wanted);
         return role.expect("the role exists").1().report();
     }
-    let tests = [churn::tests(), programs::tests(), steering::tests()];
+    let tests = [churn::tests(), programs::tests(), starts::tests(), steering::tests()];
     libtest_mimic::run(&Arguments::from_args(), tests.into_iter().flatten().collect()).exit_code()
+}
+
+/// A number that `make churn` may set.
+fn setting(name: &str, default: usize) -> usize {
+    env::var(name).map_or(default, |text| text.parse().unwrap())
 }
 
 /// `tagweave run` with these options, and this program in `role`.

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
-use std::{fs, process, thread};
+use std::{fs, process};
 
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::Signal;
 use tagweave::{Communicator, Error, Result, Session, Version};
 use tagweave_conformance::Random;
 
-use crate::traffic;
+use crate::{starts, traffic};
 
 pub const LEAVE: Signal = Signal::USR1;
 pub const GROW: Signal = Signal::USR2;
@@ -29,6 +29,7 @@ pub fn main() -> Result<()> {
             signal_hook::flag::register(signal.as_raw(), flag.clone()).unwrap();
             flag
         });
+    starts::light_fuse();
     let session = Session::open()?;
     session.on_error(|session, _| session.start_move("crew"));
     let mut set = session.join("crew")?;
@@ -48,7 +49,7 @@ pub fn main() -> Result<()> {
                 set.grow(1)?;
             }
             if die_moving.swap(false, Relaxed) {
-                thread::spawn(die_soon);
+                die_soon();
                 break;
             }
             match traffic::round(&bubble, serial) {
@@ -81,8 +82,7 @@ fn check(version: &Version, bubble: &Communicator) {
 fn die_soon() {
     let mut random = Random::new(process::id().into());
     let longest = 100 << random.below(8);
-    thread::sleep(Duration::from_micros(random.below(longest) as u64));
-    kill_process(getpid(), Signal::KILL).unwrap();
+    starts::die_after(Duration::from_micros(random.below(longest) as u64));
 }
 
 #[allow(unsafe_code)]

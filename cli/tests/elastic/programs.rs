@@ -8,7 +8,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use tagweave::{Any, ElasticSet, Error, Rank, Result, Session, Tag};
 
 use crate::support::{Job, tagweave};
-use crate::{KILLED, PROVIDERS, ROLE, Role, job, traffic};
+use crate::{KILLED, PROVIDERS, ROLE, Role, job, starts, traffic};
 
 pub const ROLES: &[Role] = &[
     ("heal", heal),
@@ -163,10 +163,7 @@ fn orphaned_visit() -> Result<()> {
     };
     let party = session.create_from_group(&guests, "guests")?;
     if rank == Rank(0) {
-        std::thread::spawn(|| {
-            std::thread::sleep(Duration::from_millis(500));
-            kill_process(getpid(), Signal::KILL)
-        });
+        starts::die_after(Duration::from_millis(500));
     }
     if let Err(Error::PeerLost { rank, .. }) = party.visit("hosts") {
         println!("lost rank {rank}");
