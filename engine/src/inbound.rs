@@ -201,20 +201,24 @@ impl Protocol {
                 buffer.write(0, body);
                 self.finish(token, status(&header.envelope(), body.len()))
             }
-            None => self.store_whole_message(peer, header, body),
+            None => {
+                // A probe may be waiting for it, and a look at the next frame can be slow.
+                let is_lone = self.posted.is_empty() && self.unexpected.is_empty();
+                self.store_whole_message(peer, header, body);
+                if is_lone { Flow::Enough } else { Flow::More }
+            }
         }
     }
 
     #[inline(never)]
-    fn store_whole_message(&mut self, peer: PeerId, header: Header, body: &[u8]) -> Flow {
+    fn store_whole_message(&mut self, peer: PeerId, header: Header, body: &[u8]) {
         if body.len() > INLINE {
-            return self.begin_eager(peer, header, None, body);
-        }
-        // Filled in place: moving bytes that have just been stored piecemeal would stall.
-        if let Payload::Inline(bytes) = self.keep(peer, header, Payload::Inline([0; INLINE])) {
+            self.begin_eager(peer, header, None, body);
+        } else if let Payload::Inline(bytes) = self.keep(peer, header, Payload::Inline([0; INLINE]))
+        {
+            // Filled in place: moving bytes that have just been stored piecemeal would stall.
             copy(&mut bytes[..body.len()], body);
         }
-        Flow::More
     }
 
     #[inline(never)]

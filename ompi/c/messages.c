@@ -115,8 +115,8 @@ static inline bool is_usual_receive(struct call call) {
     return is_usual(call) && call.rank != MPI_ANY_SOURCE && call.tag != MPI_ANY_TAG;
 }
 
-static ALWAYS_INLINE struct transfer plain_transfer(struct call call) {
-    return (struct transfer){
+static ALWAYS_INLINE void describe_plainly(struct transfer *transfer, struct call call) {
+    *transfer = (struct transfer){
         .address = {COMM_INDEX(call.comm), call.rank, call.tag},
         .mode = call.mode,
         .base = (char *)call.buffer + call.type->super.true_lb,
@@ -127,7 +127,7 @@ static ALWAYS_INLINE struct transfer plain_transfer(struct call call) {
 /* `cursor` and `convertor` are touched only if the call is not plain. */
 static ALWAYS_INLINE void describe(struct transfer *transfer, struct call call,
                                    struct cursor *cursor, opal_convertor_t *convertor) {
-    *transfer = plain_transfer(call);
+    describe_plainly(transfer, call);
     if (OPAL_UNLIKELY(!is_plain(call)) && transfer->len > 0 &&
         open_cursor(transfer, cursor, convertor, call.buffer, call.count, &call.type->super)) {
         transfer->cursor = cursor;
@@ -141,7 +141,8 @@ ALWAYS_INLINE bool try_to_inject(const struct transfer *transfer) {
 }
 
 static ALWAYS_INLINE bool is_injected(struct call call) {
-    struct transfer transfer = plain_transfer(call);
+    struct transfer transfer;
+    describe_plainly(&transfer, call);
     return is_usual(call) && try_to_inject(&transfer);
 }
 
@@ -233,7 +234,8 @@ static int pml_isend(const void *buffer, size_t count, ompi_datatype_t *type, in
     *handle = &ompi_request_empty;
     if (OPAL_LIKELY(is_injected(call))) return OMPI_SUCCESS;
     if (OPAL_UNLIKELY(!is_plain(call))) return start(call, NULL, handle);
-    struct transfer transfer = plain_transfer(call);
+    struct transfer transfer;
+    describe_plainly(&transfer, call);
     struct outcome outcome;
     uint32_t operation;
     if (tagweave_start_send(&transfer, &operation, &outcome)) return OMPI_SUCCESS;
@@ -267,7 +269,8 @@ static int pml_recv(void *buffer, size_t count, ompi_datatype_t *type, int rank,
                     ompi_communicator_t *comm, ompi_status_public_t *status) {
     struct call call = {buffer, count, type, rank, tag, MODE_RECEIVE, comm};
     if (!is_usual_receive(call)) return any_recv(buffer, count, type, rank, tag, comm, status);
-    struct transfer plain = plain_transfer(call);
+    struct transfer plain;
+    describe_plainly(&plain, call);
     struct outcome outcome;
     tagweave_receive_usual(plain.base, plain.len, plain.address.comm, rank, tag, &outcome);
     return report(&outcome, comm, status);
@@ -280,7 +283,8 @@ static int pml_irecv(void *buffer, size_t count, ompi_datatype_t *type, int rank
     if (OPAL_UNLIKELY(!request)) return any_irecv(buffer, count, type, rank, tag, comm, handle);
     request_activate(request, tag);
     *handle = &request->header;
-    struct transfer plain = plain_transfer(call);
+    struct transfer plain;
+    describe_plainly(&plain, call);
     tagweave_start_usual_receive(plain.base, plain.len, plain.address.comm, rank, tag,
                                  &request->ticket);
     return OMPI_SUCCESS;

@@ -14,12 +14,12 @@ extern "C" fn tagweave_probe(
     outcome: &mut Outcome,
 ) {
     let layer = layer();
-    let incoming = layer.incoming(address);
     // `Some(None)` gives up without a message.
-    let mut attempt = |core: &mut Core| match look(core, incoming, claimed.as_deref_mut()) {
-        None => layer.forbids_waiting(address).then_some(None),
-        found => Some(found),
-    };
+    let mut attempt =
+        |core: &mut Core| match look(core, layer.incoming(address), claimed.as_deref_mut()) {
+            None => layer.forbids_waiting(address).then_some(None),
+            found => Some(found),
+        };
     let first = attempt(&mut layer.pml.lock());
     let answer = first.or_else(|| {
         if blocking {
@@ -40,6 +40,7 @@ extern "C" fn tagweave_probe(
     }
 }
 
+#[inline(always)]
 fn look(
     core: &mut Core,
     incoming: Incoming,

@@ -55,8 +55,6 @@ pub struct Shm {
     /// The rings that others write to, the `lively` ones first.
     incoming: Vec<Incoming>,
     lively: usize,
-    /// Where the next poll starts, so that no sender starves the others.
-    turn: usize,
     /// The peers whose last write found no room, and those that a ring could not be made for.
     blocked: Vec<PeerId>,
     broken: Vec<(PeerId, Loss)>,
@@ -107,7 +105,6 @@ impl Link for Shm {
             neighbours: PeerMap::default(),
             incoming: Vec::new(),
             lively: 0,
-            turn: 0,
             blocked: Vec::new(),
             broken: Vec::new(),
             armed: false,
@@ -168,9 +165,8 @@ impl Link for Shm {
             return self.poll_thoroughly(sink);
         }
         let mut moved = false;
-        for _ in 0..self.lively {
-            self.turn = if self.turn + 1 < self.lively { self.turn + 1 } else { 0 };
-            moved |= self.incoming[self.turn].read(&self.door, sink);
+        for incoming in self.incoming.iter_mut().take(self.lively) {
+            moved |= incoming.read(&self.door, sink);
         }
         moved
     }
@@ -208,9 +204,7 @@ impl Link for Shm {
             self.lively -= usize::from(position < self.lively);
             let mut incoming = self.incoming.remove(position);
             // A peer that is alive after all could keep this up for ever.
-            (0..mapping::SLOTS)
-                .take_while(|_| incoming.read_rarely(&self.door, sink))
-                .for_each(drop);
+            (0..mapping::SLOTS).take_while(|_| incoming.read(&self.door, sink)).for_each(drop);
         }
         if let Some(ring) = self.neighbours.remove(peer).and_then(|neighbour| neighbour.ring) {
             ring.forsake();
@@ -257,7 +251,7 @@ impl Shm {
         let mut moved = false;
         for incoming in &mut self.incoming {
             incoming.quiet_for = incoming.quiet_for.saturating_add(1);
-            moved |= incoming.read_rarely(&self.door, sink);
+            moved |= incoming.read(&self.door, sink);
         }
         if self.armed && self.incoming.iter().any(|incoming| incoming.quiet_for <= 1) {
             self.armed = false;
@@ -309,15 +303,15 @@ impl Incoming {
     fn read(&mut self, door: &Door, sink: &mut impl Sink) -> bool {
         let any = self.ring.has_frames();
         if any {
-            self.quiet_for = 0;
-            self.ring.read(self.peer, sink, || door.ring_bell(self.door));
+            self.read_frames(door, sink);
         }
         any
     }
 
-    /// [`read`](Self::read), without another copy of its code.
+    /// Apart, so that a poll that finds nothing saves no registers.
     #[inline(never)]
-    fn read_rarely(&mut self, door: &Door, sink: &mut impl Sink) -> bool {
-        self.read(door, sink)
+    fn read_frames(&mut self, door: &Door, sink: &mut impl Sink) {
+        self.quiet_for = 0;
+        self.ring.read(self.peer, sink, || door.ring_bell(self.door));
     }
 }

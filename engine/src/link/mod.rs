@@ -115,8 +115,8 @@ pub enum Written {
 pub enum Flow {
     /// Yes.
     More,
-    /// The last posted receive has just ended. What follows would have to be stored, and is
-    /// better left where it is for now, if that is free.
+    /// The caller may have what it waits for. What follows would have to be stored, and is better
+    /// left where it is for now, if that is free.
     Enough,
 }
 

@@ -50,12 +50,17 @@ use crate::{Inbox, News, Opened, Runtime};
 /// How often awaited peers are checked and freed communicators are emptied.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 
-/// What a poll counts towards the next thorough one, which costs system calls: it is due after
-/// 512 empty polls, 128 patient receives, 8 yields, or 4096 polls of a rank that is busy.
-const THOROUGH_AT: u32 = 4096;
-const EMPTY_POLL: u32 = 8;
-const PATIENT_RECEIVE: u32 = 32;
-const YIELD: u32 = 512;
+/// A thorough poll costs system calls, during which a message would wait. It is due after this
+/// many polls, of which a patient receive and a yield count as several.
+const THOROUGH_AT: u32 = 8192;
+const BUSY_POLL: u32 = 2;
+const PATIENT_RECEIVE: u32 = THOROUGH_AT / 128;
+const YIELD: u32 = THOROUGH_AT / 8;
+/// It is due sooner, after this many polls in a row, if nothing moves.
+const LULL: u32 = 512;
+/// After so many lone polls in a row, only one in `LOOK_EVERY` reads the clock.
+const OFTEN: u32 = 32;
+const LOOK_EVERY: u32 = 8;
 
 /// Everything that the layer's lock protects.
 pub struct Core {
@@ -82,6 +87,7 @@ pub struct Core {
     inbox: Inbox,
     counters: Counters,
     polls: u32,
+    lull: u32,
     yields: u32,
     last_thorough: Duration,
     last_tick: Duration,
@@ -144,6 +150,7 @@ impl Core {
             inbox,
             counters: Counters::default(),
             polls: 0,
+            lull: 0,
             yields: 0,
             last_thorough: Duration::ZERO,
             last_tick: coarse_now(),
@@ -164,12 +171,19 @@ impl Core {
     /// As [`progress`](Self::progress), for a front end that uses cookies.
     #[inline(always)]
     pub fn progress_with(&mut self, courier: impl Courier) -> bool {
-        // The clock serves a program that polls now and then, and would never reach the count.
         self.spin_up_to(1, courier)
-            || (coarse_now() != self.last_thorough && {
+            || (self.is_overdue() && {
                 self.polls = THOROUGH_AT;
                 self.spin_up_to(0, |_, _| false)
             })
+    }
+
+    /// The clock serves a program that polls now and then, and would never reach the count. One
+    /// that has polled often within a tick is spared most looks at it.
+    #[inline(always)]
+    fn is_overdue(&self) -> bool {
+        (self.lull < OFTEN || self.lull.is_multiple_of(LOOK_EVERY))
+            && coarse_now() != self.last_thorough
     }
 
     /// Polls until something moves, at most `polls` times, for a caller that keeps calling until
@@ -181,8 +195,9 @@ impl Core {
             .take_while(|_| !provider.progress(Effort::Quick, events) && events.is_empty())
             .count() as u32;
         let mut moved = self.read_events(courier) | (empty < polls);
-        self.polls += 1 + empty * EMPTY_POLL;
-        if self.polls >= THOROUGH_AT {
+        self.polls += BUSY_POLL + empty;
+        self.lull = if moved { 0 } else { self.lull + empty };
+        if self.polls >= THOROUGH_AT || self.lull >= LULL {
             moved |= self.progress_thoroughly();
         } else if self.has_chores() {
             moved |= self.do_chores();
@@ -223,7 +238,7 @@ impl Core {
     #[cold]
     fn progress_thoroughly(&mut self) -> bool {
         let now = coarse_now();
-        (self.polls, self.last_thorough) = (0, now);
+        (self.polls, self.lull, self.last_thorough) = (0, 0, now);
         let moved = self.provider.progress(Effort::Thorough, &mut self.events)
             | self.read_events(|_, _| false)
             | self.do_chores()
