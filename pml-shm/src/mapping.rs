@@ -14,7 +14,8 @@ use rustix::fs::{
 use rustix::io::{Errno, Result};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
-use crate::ring::{Content, Control, Memory, shuttle_len};
+use crate::copy::LONGEST_PIECE;
+use crate::ring::{Content, Control, Memory, shuttles_len};
 
 pub(crate) const SLOTS: usize = 1024;
 pub(crate) const SMALLEST_DATA: usize = 64 << 10;
@@ -57,7 +58,7 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 const fn total_len(data_len: usize) -> usize {
-    size_of::<Front>() + data_len + shuttle_len(data_len)
+    size_of::<Front>() + data_len + shuttles_len(data_len)
 }
 
 impl Mapping {
@@ -107,6 +108,7 @@ impl Mapping {
 impl Memory for Mapping {
     type Word = AtomicU32;
     const SLOTS: u32 = SLOTS as u32;
+    const STRETCH: u32 = LONGEST_PIECE as u32;
 
     #[inline(always)]
     fn data_len(&self) -> u32 {
@@ -131,7 +133,7 @@ impl Memory for Mapping {
     #[inline(always)]
     fn with_data<T>(&self, start: u32, len: u32, access: impl FnOnce(*mut u8) -> T) -> T {
         let Region { front, data_len } = self.region;
-        assert!(start as usize + len as usize <= data_len + shuttle_len(data_len));
+        assert!(start as usize + len as usize <= data_len + shuttles_len(data_len));
         // SAFETY: the payload bytes follow the front, and the range is among them.
         access(unsafe { front.as_ptr().add(1).cast::<u8>().add(start as usize) })
     }

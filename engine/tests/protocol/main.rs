@@ -124,14 +124,12 @@ impl World {
         // SAFETY: the bytes live as long as the engines.
         let buffer = unsafe { SendBuffer::contiguous(lent.as_ptr(), len) };
         let mode = if synchronous { SendMode::Synchronous } else { SendMode::Standard };
-        let sent = self.engines[from].send(&SendOp {
-            peer: peer(0),
-            envelope,
-            buffer,
-            mode,
-            awaited: false,
-            token: Token(number as u32),
-        });
+        let (engine, token) = (&mut self.engines[from], Token(number as u32));
+        let sent = if !synchronous && engine.inject(peer(0), &envelope, &lent) {
+            Ok(Sent::Done)
+        } else {
+            engine.send(&SendOp { peer: peer(0), envelope, buffer, mode, awaited: false, token })
+        };
         assert!(!synchronous || sent == Ok(Sent::Posted));
         self.sends.push(SentMessage {
             envelope,

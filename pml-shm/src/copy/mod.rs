@@ -14,7 +14,7 @@ pub(crate) use self::processor::{OVERWRITE_FROM, overwrite};
 
 /// Each piece costs its reader a cache miss on a slot, and no piece is read before it is whole.
 pub(crate) const SHORTEST_PIECE: usize = 8 << 10;
-const LONGEST_PIECE: usize = 32 << 10;
+pub(crate) const LONGEST_PIECE: usize = 32 << 10;
 const _: () = assert!(LONGEST_PIECE <= u16::MAX as usize, "a slot holds it in 16 bits");
 /// Shorter pieces are neither timed nor streamed: the clock and the fence would show.
 const LONG: usize = 16 << 10;
@@ -25,9 +25,9 @@ const LAPS: usize = 4;
 /// How many periods pass between two trials of the other way.
 const PATIENCE: std::ops::RangeInclusive<u32> = 4..=64;
 
-/// The length of the pieces of a body.
+/// The length of the pieces of a body, a power of two.
 pub(crate) fn piece_len(body_len: usize, ring_len: u32) -> u32 {
-    ((body_len / 8).next_multiple_of(SHORTEST_PIECE).clamp(SHORTEST_PIECE, LONGEST_PIECE) as u32)
+    ((body_len / 8).clamp(SHORTEST_PIECE, LONGEST_PIECE).next_power_of_two() as u32)
         .min(ring_len / 4)
 }
 

@@ -119,19 +119,21 @@ impl<M: Memory> Consumer<M> {
         if piece == 0 && !begins && left <= len {
             return sink.filled(peer, std::mem::take(&mut self.body_left));
         }
-        let place = Place::from_code(place).map(Place::mirrored);
-        let found = match place.filter(|_| piece > 0 && piece as usize <= left && left <= len) {
-            Some(Place::Ring) => {
+        let is_inside = piece > 0 && piece as usize <= left && left <= len;
+        let found = match is_inside.then_some(Place(place).mirrored()) {
+            Some(Place::RING) => {
                 let start = self.data & (self.memory.data_len() - 1);
                 self.data = self.data.wrapping_add(piece.next_multiple_of(LINE));
                 (piece <= self.memory.data_len() - start).then_some((&self.memory, start))
             }
-            Some(place) => self.shuttles.memory(place, len).map(|shuttle| {
-                if piece as usize == left {
+            Some(place) => {
+                let offset = (len - left) as u32 % M::STRETCH;
+                let found = self.shuttles.locate(place).filter(|_| offset + piece <= M::STRETCH);
+                if found.is_some() && (piece as usize == left || offset + piece == M::STRETCH) {
                     self.shuttles.hold(place);
                 }
-                (shuttle, shuttle.data_len() + (len - left) as u32)
-            }),
+                found.map(|(memory, start)| (memory, start + offset))
+            }
             None => None,
         };
         let Some((memory, start)) = found else {

@@ -21,7 +21,7 @@ use tagweave_engine::Header;
 
 pub(crate) use self::consumer::Consumer;
 pub(crate) use self::producer::Producer;
-pub(crate) use self::shuttles::{Shuttles, shuttle_len};
+pub(crate) use self::shuttles::{Shuttles, shuttles_len};
 
 /// The longest body that fits a slot.
 const INLINE: usize = 32;
@@ -32,8 +32,10 @@ const LINE: u32 = 64;
 pub(crate) trait Memory: Clone {
     type Word: Word;
     const SLOTS: u32;
+    /// The length of a [shuttle](shuttles), a power of two.
+    const STRETCH: u32;
 
-    /// A power of two. The [shuttle](shuttles) follows that many bytes.
+    /// A power of two. The shuttles follow that many bytes.
     fn data_len(&self) -> u32;
     fn control(&self) -> &Control<Self::Word>;
     /// One more than the number of the slot that was last written here.

@@ -9,11 +9,11 @@ use loom::sync::{Arc, Notify};
 use tagweave_common::{Arm, Loss, PeerId, SendBuffer};
 use tagweave_engine::{Flow, Frame, Header, Sink};
 
-use super::{Consumer, Content, Control, LINE, Memory, Producer, Shuttles, shuttle_len};
+use super::{Consumer, Content, Control, LINE, Memory, Producer, Shuttles, shuttles_len};
 
 const DATA_LEN: u32 = 4 * LINE;
 
-const PAYLOAD: usize = DATA_LEN as usize + shuttle_len(DATA_LEN as usize);
+const PAYLOAD: usize = DATA_LEN as usize + shuttles_len(DATA_LEN as usize);
 
 struct Model {
     control: Control<AtomicU32>,
@@ -29,6 +29,7 @@ unsafe impl Sync for Model {}
 impl Memory for Arc<Model> {
     type Word = AtomicU32;
     const SLOTS: u32 = 2;
+    const STRETCH: u32 = LINE;
 
     fn data_len(&self) -> u32 {
         DATA_LEN
@@ -130,6 +131,15 @@ fn frame(body: &'static [u8]) -> Frame {
     }
 }
 
+const fn counting<const LEN: usize>() -> [u8; LEN] {
+    let (mut body, mut at) = ([0; LEN], 0);
+    while at < LEN {
+        body[at] = (at % 251) as u8;
+        at += 1;
+    }
+    body
+}
+
 /// Each end sleeps whenever it cannot go on, so a lost wake-up is a deadlock, which loom reports.
 fn transfer(bodies: &'static [&'static [u8]], preemptions: usize) {
     let mut model = loom::model::Builder::new();
@@ -169,23 +179,16 @@ fn short_frames_go_round_the_ring_and_wake_both_ends() {
 
 #[test]
 fn a_body_longer_than_the_ring_arrives_whole() {
-    static BODY: [u8; 300] = {
-        let (mut body, mut at) = ([0; 300], 0);
-        while at < body.len() {
-            body[at] = (at % 251) as u8;
-            at += 1;
-        }
-        body
-    };
+    static BODY: [u8; 400] = counting();
     static BODIES: [&[u8]; 1] = [&BODY];
     transfer(&BODIES, 1);
 }
 
 /// Each end answers what it has read with a body of its own, so the shuttles change hands.
 #[test]
-fn a_shuttle_is_written_only_after_its_last_body_has_been_read() {
-    const TURNS: usize = 3;
-    static BODIES: [[[u8; 40]; TURNS]; 2] = [[[1; _], [2; _], [3; _]], [[4; _], [5; _], [6; _]]];
+fn a_shuttle_is_written_only_after_its_last_stretch_has_been_read() {
+    static BODIES: [[&[u8]; 3]; 2] =
+        [[&[1; 40], &[2; 64], &[3; 40]], [&[4; 40], &[5; 64], &[6; 40]]];
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(2);
     model.check(|| {
@@ -224,6 +227,32 @@ fn a_shuttle_is_written_only_after_its_last_body_has_been_read() {
 }
 
 #[test]
+fn a_body_longer_than_the_shuttles_goes_on_in_the_ring_and_its_answer_takes_them_all() {
+    static BODY: [u8; 250] = counting();
+    loom::model(|| {
+        let rings = [ring(), ring()];
+        let mut ends = [0, 1].map(|end| {
+            let shuttles = std::sync::Arc::new(Shuttles::default());
+            let producer = Producer::new(rings[end].clone(), shuttles.clone());
+            (producer, Consumer::new(rings[1 - end].clone(), shuttles))
+        });
+        for from in [0, 1] {
+            let (mut frame, mut sink, mut whole) = (frame(&BODY), Bodies::default(), false);
+            while !whole {
+                whole = ends[from].0.write(&mut frame, || ());
+                while ends[1 - from].1.has_frames() {
+                    ends[1 - from].1.read(PeerId::default(), &mut sink, || ());
+                }
+            }
+            assert_eq!(sink.bodies, [BODY]);
+        }
+        // SAFETY: no other thread exists.
+        let first_bytes = rings.map(|ring| ring.with_data(0, 1, |data| unsafe { *data }));
+        assert_eq!(first_bytes, [BODY[shuttles_len(DATA_LEN as usize)], 0]);
+    });
+}
+
+#[test]
 fn an_unwanted_body_ends_without_room_for_it() {
     loom::model(|| {
         let (memory, mut sink) = (ring(), Bodies::default());
@@ -243,8 +272,8 @@ fn an_unwanted_body_ends_without_room_for_it() {
 #[test]
 fn a_piece_outside_the_ring_or_its_frame_is_refused() {
     let in_the_ring = [(DATA_LEN as u16 + 1, 1000), (u16::MAX, usize::MAX >> 8), (65, 64), (0, 33)];
-    // A shuttle that is too short, one that was never lent, and no place at all.
-    let elsewhere = [(1, (64, 129)), (2, (64, 64)), (3, (64, 64))];
+    // A shuttle that is too short, one that was never lent, one past the last, and no place at all.
+    let elsewhere = [(2, (65, 129)), (3, (64, 64)), (6, (64, 64)), (1, (64, 64))];
     for (place, (piece, len)) in
         in_the_ring.map(|lengths| (0, lengths)).into_iter().chain(elsewhere)
     {

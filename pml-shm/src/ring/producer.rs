@@ -8,14 +8,14 @@ use tagweave_common::{Arm, copy, prefetch_to_write};
 use tagweave_engine::{Frame, Header};
 
 use super::shuttles::Place;
-use super::{Content, INLINE, LINE, Memory, Shuttles, Word, answer, ask};
+use super::{Content, INLINE, LINE, Memory, Shuttles, Word, answer, ask, shuttles_len};
 use crate::copy::{self, Strategy};
 
 /// How many frames ahead cache lines are taken from the reader, so that a stream of stores does
 /// not wait for each. Further ahead, the reader's own prefetcher takes them back first.
 const AHEAD: u32 = 5;
 
-const NO_PIECE: (u32, Place) = (0, Place::Ring);
+const NO_PIECE: (u32, Place) = (0, Place::RING);
 
 pub(crate) struct Producer<M> {
     memory: M,
@@ -27,8 +27,10 @@ pub(crate) struct Producer<M> {
     data_read: u32,
     strategy: Strategy,
     shuttles: Arc<Shuttles<M>>,
-    /// Where the body that is being written goes.
+    /// Where the stretch that is being written goes.
     place: Place,
+    /// Whether the last write stopped although there was room.
+    pausing: bool,
 }
 
 impl<M: Memory> Producer<M> {
@@ -36,7 +38,8 @@ impl<M: Memory> Producer<M> {
         shuttles.add_ours(&memory);
         Self {
             shuttles,
-            place: Place::Ring,
+            place: Place::RING,
+            pausing: false,
             strategy: Strategy::new(memory.data_len()),
             memory,
             slots: 0,
@@ -46,7 +49,7 @@ impl<M: Memory> Producer<M> {
         }
     }
 
-    /// Writes what fits of a frame, and calls `wake` if the reader sleeps. Returns whether all did.
+    /// Writes a frame, or some of it, and calls `wake` if the reader sleeps. Returns whether all did.
     #[inline(always)]
     pub(crate) fn write(&mut self, frame: &mut Frame, wake: impl FnMut()) -> bool {
         let len = frame.header.body_len();
@@ -70,7 +73,7 @@ impl<M: Memory> Producer<M> {
         if body.len() > INLINE {
             let Some(piece) = self.copy_one_piece(body) else { return false };
             self.publish(header, (piece, self.place), |_| {}, wake);
-            if body.len() < copy::OVERWRITE_FROM && self.place == Place::Ring {
+            if body.len() < copy::OVERWRITE_FROM && self.place == Place::RING {
                 self.claim_data(piece.next_multiple_of(LINE));
             }
             return true;
@@ -95,7 +98,7 @@ impl<M: Memory> Producer<M> {
     /// Asks to be woken when there is more room.
     pub(crate) fn ask_for_room(&mut self) -> Arm {
         let arm = ask::<M>(&self.memory.control().wants_room);
-        if self.refresh() { Arm::Busy } else { arm }
+        if self.refresh() || self.pausing { Arm::Busy } else { arm }
     }
 
     #[inline(never)]
@@ -103,6 +106,8 @@ impl<M: Memory> Producer<M> {
         let len = frame.header.body_len();
         let step = copy::piece_len(len, self.memory.data_len());
         let mut offset = frame.taken.saturating_sub(Header::LEN);
+        self.pausing = false;
+        let turn_ends = offset + shuttles_len(self.memory.data_len() as usize);
         while offset < len {
             if !self.finds(Self::has_slot) {
                 return false;
@@ -111,12 +116,18 @@ impl<M: Memory> Producer<M> {
                 self.publish(frame.header, NO_PIECE, |_| {}, &mut wake);
                 return true;
             }
-            if offset == 0 {
-                self.place = self.shuttles.take(len);
+            let into_stretch = offset as u32 % M::STRETCH;
+            if into_stretch == 0 {
+                // In an exchange, the shuttles come back if this end reads before it goes on.
+                if offset >= turn_ends && self.place != Place::RING && !self.shuttles.holds_any() {
+                    self.pausing = true;
+                    return false;
+                }
+                self.place = self.shuttles.take();
             }
             let Some(piece) = self.fill_piece(
-                offset,
-                (len - offset).min(step as usize) as u32,
+                into_stretch,
+                (len - offset).min(step.min(M::STRETCH - into_stretch) as usize) as u32,
                 #[inline(always)]
                 |strategy, room| strategy.copy_in(&frame.body, offset, room),
             ) else {
@@ -132,25 +143,26 @@ impl<M: Memory> Producer<M> {
     /// Copies all of a body and returns its length, if there is room for it in one piece.
     #[inline(never)]
     fn copy_one_piece(&mut self, body: &[u8]) -> Option<u32> {
-        let len = (body.len() <= copy::SHORTEST_PIECE).then_some(body.len() as u32)?;
-        self.place = self.shuttles.take(body.len());
+        let len = (body.len() <= copy::SHORTEST_PIECE.min(M::STRETCH as usize))
+            .then_some(body.len() as u32)?;
+        self.place = self.shuttles.take();
         let before_the_end = self.memory.data_len() - (self.data & (self.memory.data_len() - 1));
-        if self.place == Place::Ring && len > before_the_end {
+        if self.place == Place::RING && len > before_the_end {
             return None;
         }
         self.fill_piece(0, len, |_, room| copy::overwrite(room, body))
     }
 
-    /// Has up to `most` bytes at `offset` of a body filled in. Returns how many, unless there is
+    /// Has up to `most` bytes at `offset` of a stretch filled in. Returns how many, unless there is
     /// no room.
     #[inline(always)]
     fn fill_piece(
         &mut self,
-        offset: usize,
+        offset: u32,
         most: u32,
         fill: impl FnOnce(&mut Strategy, &mut [u8]),
     ) -> Option<u32> {
-        let (memory, start, piece) = if self.place == Place::Ring {
+        let (memory, start, piece) = if self.place == Place::RING {
             let start = self.data & (self.memory.data_len() - 1);
             let piece = most.min(self.memory.data_len() - start);
             if !self.finds(|ring| ring.room() >= piece) {
@@ -159,8 +171,8 @@ impl<M: Memory> Producer<M> {
             self.data = self.data.wrapping_add(piece.next_multiple_of(LINE));
             (&self.memory, start, piece)
         } else {
-            let shuttle = self.shuttles.memory(self.place, 0)?;
-            (shuttle, shuttle.data_len() + offset as u32, most)
+            let (memory, start) = self.shuttles.locate(self.place)?;
+            (memory, start + offset, most)
         };
         memory.with_data(
             start,
@@ -203,8 +215,7 @@ impl<M: Memory> Producer<M> {
                 // SAFETY: the reader has finished with this slot, as the acquire in `refresh` saw.
                 let content: &mut Content = unsafe { &mut *content };
                 fill(&mut content.inline);
-                (content.piece, content.place, content.header) =
-                    (piece as u16, place as u8, header);
+                (content.piece, content.place, content.header) = (piece as u16, place.0, header);
             },
         );
         self.slots = slot.wrapping_add(1);

@@ -1,96 +1,104 @@
 //! Buffers that go back and forth between the two processes of a pair.
 //!
 //! A cache line that a core has just read is one that it can write cheaply, whereas a line of its
-//! own ring must first be taken back from the reader. So each ring's memory has one more buffer,
-//! a *shuttle*, which belongs to whoever last read a body from it. An answer, or the next step of
+//! own ring must first be taken back from the reader. So each ring's memory has some more buffers,
+//! *shuttles*, each of which belongs to whoever last read from it. An answer, or the next step of
 //! an exchange, then goes into warm memory. A writer that holds none uses its ring.
+//!
+//! A body is cut into stretches of a shuttle's length, and each goes one way or the other.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use super::Memory;
 
-/// Where a body lies, as one end sees it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::CheckedBitPattern)]
-#[repr(u8)]
-pub(super) enum Place {
-    Ring,
-    /// The shuttle behind the ring that this end writes.
-    OurShuttle,
-    TheirShuttle,
-}
+/// The most shuttles behind one ring.
+const MOST: u32 = 32;
 
-/// One process's view of the two shuttles. Its two ends share it, but never at the same moment.
+/// Where a stretch lies, as one end sees it. Any byte is one, though it may name no memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Place(pub(super) u8);
+
+/// One process's view of the shuttles. Its two ends share it, but never at the same moment.
 pub(crate) struct Shuttles<M> {
-    ours: OnceLock<M>,
-    theirs: OnceLock<M>,
-    /// Those that this process may write, the warmer first.
-    held: [AtomicU8; 2],
+    /// The memory of the ring that this end writes, and of the one that it reads.
+    memories: [OnceLock<M>; 2],
+    /// Those that this process may write, the warmest last.
+    held: [AtomicU8; 2 * MOST as usize],
+    count: AtomicU8,
 }
 
 impl Place {
-    pub(super) fn from_code(code: u8) -> Option<Self> {
-        bytemuck::checked::try_cast(code).ok()
-    }
+    pub(super) const RING: Self = Self(0);
+    /// The bit of a shuttle that lies behind the other end's ring. Its number, from 1, is above it.
+    const THEIRS: u8 = 1;
 
     /// The same place, as the other end sees it.
+    #[inline]
     pub(super) fn mirrored(self) -> Self {
-        match self {
-            Self::Ring => Self::Ring,
-            Self::OurShuttle => Self::TheirShuttle,
-            Self::TheirShuttle => Self::OurShuttle,
-        }
+        if self.0 <= Self::THEIRS { self } else { Self(self.0 ^ Self::THEIRS) }
     }
 }
 
 impl<M> Default for Shuttles<M> {
     fn default() -> Self {
-        Self { ours: OnceLock::new(), theirs: OnceLock::new(), held: Default::default() }
+        Self {
+            memories: Default::default(),
+            held: std::array::from_fn(|_| 0.into()),
+            count: 0.into(),
+        }
     }
 }
 
 impl<M: Memory> Shuttles<M> {
     pub(super) fn add_ours(&self, memory: &M) {
-        self.ours.get_or_init(|| memory.clone());
-        self.hold(Place::OurShuttle);
+        self.memories[0].get_or_init(|| memory.clone());
+        (1..=count_behind(memory)).for_each(|number| self.hold(Place((number << 1) as u8)));
     }
 
     pub(super) fn add_theirs(&self, memory: &M) {
-        self.theirs.get_or_init(|| memory.clone());
+        self.memories[1].get_or_init(|| memory.clone());
     }
 
-    /// The memory of a shuttle that has room for `len` bytes. They start at its `data_len`.
+    /// The memory that a shuttle is in, and where it starts.
     #[inline]
-    pub(super) fn memory(&self, place: Place, len: usize) -> Option<&M> {
-        let memory = match place {
-            Place::Ring => None,
-            Place::OurShuttle => self.ours.get(),
-            Place::TheirShuttle => self.theirs.get(),
-        };
-        memory.filter(|memory| len <= shuttle_len(memory.data_len() as usize))
+    pub(super) fn locate(&self, place: Place) -> Option<(&M, u32)> {
+        let memory = self.memories[usize::from(place.0 & Place::THEIRS)].get()?;
+        let index = u32::from(place.0 >> 1).checked_sub(1)?;
+        (index < count_behind(memory)).then(|| (memory, memory.data_len() + index * M::STRETCH))
     }
 
-    /// The place for a body of `len` bytes. A shuttle passes to the reader with it.
     #[inline]
-    pub(super) fn take(&self, len: usize) -> Place {
-        let warmer = Place::from_code(self.held[0].load(Relaxed));
-        let Some(place) = warmer.filter(|place| self.memory(*place, len).is_some()) else {
-            return Place::Ring;
-        };
-        self.held[0].store(self.held[1].load(Relaxed), Relaxed);
-        self.held[1].store(Place::Ring as u8, Relaxed);
-        place
+    pub(super) fn holds_any(&self) -> bool {
+        self.count.load(Relaxed) > 0
     }
 
-    /// Notes that all of a shuttle's body has been read.
+    /// The place for a stretch. A shuttle passes to the reader with the last piece of it.
+    #[inline]
+    pub(super) fn take(&self) -> Place {
+        let Some(rest) = self.count.load(Relaxed).checked_sub(1) else { return Place::RING };
+        self.count.store(rest, Relaxed);
+        Place(self.held[usize::from(rest)].load(Relaxed))
+    }
+
+    /// Notes that all of a shuttle's stretch has been read.
     #[inline]
     pub(super) fn hold(&self, place: Place) {
-        self.held[1].store(self.held[0].load(Relaxed), Relaxed);
-        self.held[0].store(place as u8, Relaxed);
+        let count = self.count.load(Relaxed);
+        // Only a peer that lies can hand over more than there are.
+        if let Some(top) = self.held.get(usize::from(count)) {
+            top.store(place.0, Relaxed);
+            self.count.store(count + 1, Relaxed);
+        }
     }
 }
 
-/// The length of the shuttle behind a ring with `data_len` bytes.
-pub(crate) const fn shuttle_len(data_len: usize) -> usize {
+#[inline]
+fn count_behind<M: Memory>(memory: &M) -> u32 {
+    (shuttles_len(memory.data_len() as usize) as u32 / M::STRETCH).min(MOST)
+}
+
+/// The room for shuttles behind a ring with `data_len` bytes.
+pub(crate) const fn shuttles_len(data_len: usize) -> usize {
     data_len / 2
 }
