@@ -2,8 +2,9 @@
 
 COMPARE := /usr/bin/python3 -B benches/compare/compare.py
 CROWD_WORKLOADS := latency:8 alltoall:8 alltoall:20000 allreduce:8
+COLLECTIVES := alltoall:8 alltoall:20000 allreduce:8 allreduce:800000 broadcast:8 broadcast:800000
 
-.PHONY: bench bench-workloads bench-crowds bench-threads bench-programs bench-plots bench-startup bench-instructions bench-layers
+.PHONY: bench bench-workloads bench-crowds bench-collectives bench-threads bench-programs bench-plots bench-startup bench-instructions bench-layers
 
 bench-workloads: plugin
 	tools/need python3 libucx0
@@ -16,6 +17,10 @@ bench: bench-workloads
 
 bench-crowds: bench-workloads
 	for ranks in 4 16 64; do $(COMPARE) shm --ranks $$ranks --rounds 3 $(CROWD_WORKLOADS) || exit; done
+
+bench-collectives: all bench-workloads
+	tools/need libpmix2
+	for ranks in 2 4 16; do $(COMPARE) shm --crate --ranks $$ranks --rounds 3 $(COLLECTIVES) || exit; done
 
 bench-threads: bench-workloads
 	OMPI_MPI_THREAD_LEVEL=3 $(COMPARE) shm latency:8 stream:8 halo:1000 threads:8

@@ -10,6 +10,8 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 PROGRAM = "target/bench/workloads"
+CRATE = ["target/release/tagweave", "run"]
+COLLECTIVES = "target/release/examples/collectives"
 COMPONENT = Path("target/ompi").resolve()
 TAGWEAVE = "--mca pml tagweave --mca pml_tagweave_pml"
 UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_NET_DEVICES=lo -x"
@@ -60,9 +62,13 @@ def launch(options: str, ranks: int, program: Sequence[str], folder: Path) -> st
     )
 
 
-def time_workloads(ranks: int, workloads: list[str], options: str) -> dict[str, float]:
-    """The microseconds that each workload took."""
-    output = launch(options, ranks, [PROGRAM, *workloads], Path.cwd())
+def time_workloads(ranks: int, workloads: list[str], crate: bool, options: str) -> dict[str, float]:
+    """The microseconds that each workload took. With `crate`, tagweave's turn is the crate's."""
+    if crate and options.startswith(TAGWEAVE):
+        job = ["-n", str(ranks), "--mca", "pml", options.split()[-1], COLLECTIVES, *workloads]
+        output = subprocess.check_output([*CRATE, *job], text=True, timeout=120)
+    else:
+        output = launch(options, ranks, [PROGRAM, *workloads], Path.cwd())
     rows = (line.split() for line in output.splitlines())
     return {row[0]: float(row[1]) for row in rows if row[2:] == ["us"]}
 
@@ -115,6 +121,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="NAME:ARGUMENT")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--crate", action="store_true", help="time the crate's own collectives")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE.svg", help="time every size, and draw it"
     )
@@ -123,7 +130,7 @@ def main() -> None:
     workloads = [f"{name}:{size}" for name, sizes in standard.items() for size in sizes]
     if arguments.workloads and not arguments.plot:
         workloads = arguments.workloads
-    run = partial(time_workloads, arguments.ranks, workloads)
+    run = partial(time_workloads, arguments.ranks, workloads, arguments.crate)
     times = measure(arguments.path, run, arguments.rounds)
     print_table(arguments.path, times)
     if arguments.plot:

@@ -202,6 +202,14 @@ static int all_reduce(int bytes) {
     return 1;
 }
 
+/* The root moves on, so that none can run ahead of the others. */
+static int broadcast(int bytes) {
+    static int root;
+    root = (root + 1) % size;
+    MPI_Bcast(target, bytes, MPI_BYTE, root, MPI_COMM_WORLD);
+    return 1;
+}
+
 static const struct workload {
     const char *name;
     int (*round)(int argument);
@@ -223,6 +231,7 @@ static const struct workload {
     {"threads", threads, ARENA / 2, false},
     {"alltoall", all_to_all, ARENA / 1024, true},
     {"allreduce", all_reduce, ARENA / 2, true},
+    {"broadcast", broadcast, ARENA / 2, true},
 };
 
 static int by_value(const void *left, const void *right) {
