@@ -60,6 +60,13 @@ impl Header {
         if self.word as u8 <= Kind::Data as u8 { self.len() } else { 0 }
     }
 
+    /// Whether its receiver has asked for the body. Both ends are then making progress, so a link
+    /// may take less of it than there is room for.
+    #[inline]
+    pub fn was_asked_for(&self) -> bool {
+        self.word as u8 == Kind::Data as u8
+    }
+
     #[inline]
     pub(crate) fn new(kind: Kind, envelope: Envelope, send: u32, len: usize) -> Self {
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;

@@ -63,8 +63,9 @@ typedef struct request {
     struct cursor cursor;
 } request_t;
 
-_Static_assert(offsetof(request_t, holds) + sizeof(int32_t) == offsetof(request_t, base.req_type),
-               "the ticket and the holds lie before anything that Open MPI reads");
+_Static_assert(offsetof(request_t, ticket) == offsetof(request_t, base.req_pml_complete) &&
+                   offsetof(request_t, holds) == offsetof(request_t, base.req_free_called),
+               "ours lie over nothing that Open MPI reads");
 
 /* Starts to fetch what is always touched. Where thousands are in use, it is in a far cache. */
 static inline void request_warm(const request_t *request) {
@@ -78,7 +79,6 @@ struct peer peer_of(opal_process_name_t name);
 
 /* messages.c */
 void messages_open(mca_pml_base_module_t *module, const struct limits *limits);
-bool try_to_inject(const struct transfer *transfer);
 void cursor_close(struct cursor *cursor);
 void cursor_rewind(struct cursor *cursor);
 int error_class(enum verdict verdict, uint32_t comm);

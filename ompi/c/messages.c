@@ -19,8 +19,7 @@ _Static_assert(MPI_ANY_SOURCE == -1 && MPI_ANY_TAG == -1, "ANY in bridge.rs");
 static bool has_accelerator;
 /* The flag of the datatypes whose calls are usual. With a device or fault tolerance, none are. */
 static uint16_t usual_types;
-/* One more than the longest message that may be injected, or zero if none may. */
-static size_t inject_below;
+static size_t inject_limit;
 /* The predefined types of over 16 bytes, by the bits of `bdt_used`, which differ by release. */
 static uint32_t wide_values;
 
@@ -134,16 +133,11 @@ static ALWAYS_INLINE void describe(struct transfer *transfer, struct call call,
     }
 }
 
-ALWAYS_INLINE bool try_to_inject(const struct transfer *transfer) {
-    struct address to = transfer->address;
-    return transfer->mode == MODE_STANDARD && transfer->len < inject_below && !transfer->cursor &&
-           tagweave_inject(transfer->base, transfer->len, to.comm, to.rank, to.tag);
-}
-
 static ALWAYS_INLINE bool is_injected(struct call call) {
-    struct transfer transfer;
-    describe_plainly(&transfer, call);
-    return is_usual(call) && try_to_inject(&transfer);
+    struct transfer plain;
+    describe_plainly(&plain, call);
+    return is_usual(call) && call.mode == MODE_STANDARD && plain.len <= inject_limit &&
+           tagweave_inject(plain.base, plain.len, plain.address.comm, call.rank, call.tag);
 }
 
 int error_class(enum verdict verdict, uint32_t comm) {
@@ -367,7 +361,7 @@ void messages_open(mca_pml_base_module_t *module, const struct limits *limits) {
     has_accelerator = OPAL_CUDA_SUPPORT && opal_cuda_support;
 #endif
     usual_types = has_accelerator || FAULT_TOLERANT ? 0 : OPAL_DATATYPE_FLAG_NO_GAPS;
-    inject_below = FAULT_TOLERANT ? 0 : limits->inject + 1;
+    inject_limit = limits->inject;
     module->pml_send = pml_send;
     module->pml_isend = pml_isend;
     module->pml_isend_init = pml_isend_init;

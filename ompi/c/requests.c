@@ -184,8 +184,7 @@ ALWAYS_INLINE void request_start(request_t *request, const struct transfer *tran
     request_activate(request, transfer->address.tag);
     if (transfer->mode == MODE_RECEIVE) {
         tagweave_start_receive(transfer, claimed, &request->ticket);
-    } else if (try_to_inject(transfer) ||
-               tagweave_start_send(transfer, &request->ticket.operation, &outcome)) {
+    } else if (tagweave_start_send(transfer, &request->ticket.operation, &outcome)) {
         bridge_succeed(&request->ticket, MPI_ANY_SOURCE, MPI_ANY_TAG, 0);
     } else {
         request_adopt(request, &outcome);

@@ -181,7 +181,7 @@ impl Layer {
             return outcome.verdict == Verdict::Done;
         }
         let outgoing = self.outgoing(transfer, awaited);
-        let started = self.pml.lock().send_at_length(outgoing);
+        let started = self.pml.lock().send(outgoing);
         match started {
             Ok(Started::Done(_)) => return true,
             Ok(Started::Pending(id)) => (*operation, outcome.verdict) = (id.0, Verdict::Pending),

@@ -6,9 +6,7 @@ use tagweave_common::Device;
 /// without its transport and later versions want it with.
 pub type Setting = (&'static str, String);
 
-const ALWAYS: [(&str, &str); 6] = [
-    // The layer above watches the peers that it waits for, and UCX's check would be in every poll.
-    ("KEEPALIVE_INTERVAL", "inf"),
+const ALWAYS: [(&str, &str); 5] = [
     // Connecting must not wait, and a refusal must not look like a lack of transports.
     ("TCP_CONN_NB", "y"),
     ("CONN_NB", "y"),
@@ -62,6 +60,11 @@ impl Situation<'_> {
         // A job that is to go on does without, if there is another way.
         if !(self.keep_going && (verbs || tcp)) {
             fixed.push(("MM_ERROR_HANDLING", "y"));
+        }
+        // UCX's check is part of every poll. The layer above finds dead peers without it, and a cut
+        // link to a live one ends the job from the side that sends, unless the job is to go on.
+        if !self.keep_going {
+            fixed.push(("KEEPALIVE_INTERVAL", "inf"));
         }
         if !verbs {
             fixed.push(EAGER_WITHOUT_VERBS);
@@ -146,6 +149,12 @@ mod tests {
         assert!(!shares_memory(true, "UCX_TLS=all"));
         assert!(shares_memory(true, "UCX_TLS=sm,self"));
         assert!(shares_memory(true, "UCX_TLS=^tcp"));
+    }
+
+    #[test]
+    fn a_job_that_goes_on_keeps_the_check_that_finds_a_cut_link() {
+        assert!(value("KEEPALIVE_INTERVAL", PLAIN).is_some());
+        assert!(value("KEEPALIVE_INTERVAL", Situation { keep_going: true, ..PLAIN }).is_none());
     }
 
     #[test]

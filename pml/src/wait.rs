@@ -20,7 +20,7 @@ const PATIENCE: u32 = 512;
 /// Most messages come within this time, so no system call is made before it.
 const PURE_SPIN: Duration = Duration::from_micros(20);
 /// A yield that took longer than this ran another thread.
-const SWITCH: Duration = Duration::from_micros(1);
+const SWITCH: Duration = Duration::from_micros(2);
 /// The timed yields in a row that must run nobody else before a core counts as this rank's own.
 /// One proves little: the scheduler may pass over a thread that has had its share.
 const QUICK_YIELDS: u32 = 4;
@@ -161,8 +161,11 @@ impl Waiter {
     fn idle(&mut self, pml: &Pml, rest: Rest) {
         let (pace, crowded) = (&pml.pace, pml.pace.is_crowded());
         let takes_turns = pace.oversubscribed && self.polls < TURNS && self.sleeps == 0;
-        if crowded && !pml.lock().count_yield().is_multiple_of(SAMPLING) && takes_turns {
-            return std::thread::yield_now();
+        if crowded {
+            let yields = pml.lock().count_yield();
+            if takes_turns && !yields.is_multiple_of(SAMPLING) {
+                return std::thread::yield_now();
+            }
         }
         let now = Instant::now();
         let idle = now - *self.idle_since.get_or_insert(now);

@@ -2,10 +2,14 @@
 //! block's length; the others cut their buffers evenly.
 
 use bytemuck::Pod;
-use tagweave_common::{Error, Rank, Result, SendMode};
+use smallvec::{SmallVec, smallvec};
+use tagweave_common::{Error, Rank, Result, SendMode, Status};
 
 use super::{TAG, doublings};
 use crate::Communicator;
+
+/// Up to this many members, a collective allocates only its result.
+const FEW: usize = 8;
 
 impl Communicator {
     /// Gives every member all members' `values`, one after another by rank.
@@ -122,24 +126,35 @@ impl Communicator {
         incoming: impl IntoIterator<Item = (Rank, &'a mut [T])>,
     ) -> Result<()> {
         self.scope(|scope| {
-            let mut receives = Vec::new();
+            let (mut receives, mut own) = (SmallVec::<[_; FEW]>::new(), (&[][..], &mut [][..]));
             for (from, block) in incoming {
-                receives.push((
-                    size_of_val(block),
-                    scope.receive_any_tag(block, from.into(), TAG.into())?,
-                ));
+                if from == self.rank() {
+                    own.1 = block;
+                    continue;
+                }
+                let expected = size_of_val(block);
+                receives.push((expected, scope.receive_any_tag(block, from.into(), TAG.into())?));
             }
             for (to, block) in outgoing {
+                if to == self.rank() {
+                    own.0 = block;
+                    continue;
+                }
                 scope.send_in_mode(block, to, TAG, SendMode::Standard)?;
             }
-            receives
-                .iter_mut()
-                .try_for_each(|(expected, receive)| self.require_filled(*expected, receive.wait()?))
+            if own.0.len() == own.1.len() {
+                own.1.copy_from_slice(own.0);
+            }
+            for (expected, receive) in &mut receives {
+                self.require_filled(*expected, receive.wait()?)?;
+            }
+            let status = Status { source: self.rank(), tag: TAG, len: size_of_val(own.0) };
+            self.require_filled(size_of_val(own.1), status)
         })
     }
 
-    fn even(&self, count: usize) -> Vec<usize> {
-        vec![count; self.size()]
+    fn even(&self, count: usize) -> SmallVec<[usize; FEW]> {
+        smallvec![count; self.size()]
     }
 
     fn require_counts(

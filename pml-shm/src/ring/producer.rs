@@ -119,7 +119,8 @@ impl<M: Memory> Producer<M> {
             let into_stretch = offset as u32 % M::STRETCH;
             if into_stretch == 0 {
                 // In an exchange, the shuttles come back if this end reads before it goes on.
-                if offset >= turn_ends && self.place != Place::RING && !self.shuttles.holds_any() {
+                let has_run_out = self.place != Place::RING && !self.shuttles.holds_any();
+                if has_run_out && offset >= turn_ends && frame.header.was_asked_for() {
                     self.pausing = true;
                     return false;
                 }
@@ -251,5 +252,31 @@ impl<M: Memory> Producer<M> {
             std::mem::replace(&mut self.slots_read, now.0),
             std::mem::replace(&mut self.data_read, now.1),
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tagweave_common::SendBuffer;
+
+    use super::*;
+    use crate::mapping::{Mapping, SMALLEST_DATA};
+
+    /// The sender of an eager message may go on to compute, and nobody could fetch the rest.
+    #[test]
+    fn only_a_body_that_was_asked_for_pauses_when_the_shuttles_run_out() {
+        const LEN: usize = SMALLEST_DATA + shuttles_len(SMALLEST_DATA);
+        for kind in 0..=2 {
+            let memory = Mapping::create(SMALLEST_DATA).unwrap().0;
+            let mut ring = Producer::new(memory, Default::default());
+            let header: Header = bytemuck::cast([0, 0, (LEN as u64) << 8 | kind]);
+            let body = SendBuffer::zeros(LEN);
+            let mut frame = Frame { header, body, taken: 0, awaited: true, unwanted: false };
+            if header.was_asked_for() {
+                assert!(!ring.write(&mut frame, || ()));
+                assert_eq!(ring.ask_for_room(), Arm::Busy);
+            }
+            assert!(ring.write(&mut frame, || ()));
+        }
     }
 }

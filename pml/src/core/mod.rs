@@ -58,9 +58,6 @@ const PATIENT_RECEIVE: u32 = THOROUGH_AT / 128;
 const YIELD: u32 = THOROUGH_AT / 8;
 /// It is due sooner, after this many polls in a row, if nothing moves.
 const LULL: u32 = 512;
-/// After so many lone polls in a row, only one in `LOOK_EVERY` reads the clock.
-const OFTEN: u32 = 32;
-const LOOK_EVERY: u32 = 8;
 
 /// Everything that the layer's lock protects.
 pub struct Core {
@@ -171,19 +168,12 @@ impl Core {
     /// As [`progress`](Self::progress), for a front end that uses cookies.
     #[inline(always)]
     pub fn progress_with(&mut self, courier: impl Courier) -> bool {
+        // The clock serves a program that polls now and then, and would never reach the count.
         self.spin_up_to(1, courier)
-            || (self.is_overdue() && {
+            || (coarse_now() != self.last_thorough && {
                 self.polls = THOROUGH_AT;
                 self.spin_up_to(0, |_, _| false)
             })
-    }
-
-    /// The clock serves a program that polls now and then, and would never reach the count. One
-    /// that has polled often within a tick is spared most looks at it.
-    #[inline(always)]
-    fn is_overdue(&self) -> bool {
-        (self.lull < OFTEN || self.lull.is_multiple_of(LOOK_EVERY))
-            && coarse_now() != self.last_thorough
     }
 
     /// Polls until something moves, at most `polls` times, for a caller that keeps calling until

@@ -72,9 +72,8 @@ impl Core {
         sent
     }
 
-    /// As [`send`](Self::send), for a caller that has tried [`inject`](Self::inject).
     #[inline(always)]
-    pub fn send_at_length(&mut self, outgoing: Outgoing) -> Attempt {
+    fn send_at_length(&mut self, outgoing: Outgoing) -> Attempt {
         let Outgoing { cid, to, tag, buffer, mode, awaited } = outgoing;
         let (comm, peer, wire_tag) = match self.way(cid, Some(to), Some(tag)) {
             Ok(Way { comm, peer, tag }) => {
