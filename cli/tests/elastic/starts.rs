@@ -40,7 +40,9 @@ fn churn_of_newcomers_that_die_at_every_stage_of_their_start_holds_nobody_up() {
 }
 
 fn a_founder_that_dies_in_its_greeting_fails_the_others_with_its_name() {
-    let job = job("--keep-going -n 3", "greet").exits(KILLED);
+    // With these settings, a use of freed memory crashes the launcher.
+    let job = job("--keep-going -n 3", "greet").env("MALLOC_PERTURB_", "165");
+    let job = job.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0").exits(KILLED);
     assert_eq!(job.stderr().matches("Error: rank 0 was killed by SIGKILL").count(), 2);
 }
 

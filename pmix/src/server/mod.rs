@@ -119,7 +119,7 @@ impl Server {
         door::listeners()
             .into_iter()
             .filter(|socket| !earlier.contains(socket))
-            .for_each(door::limit_waits);
+            .for_each(door::secure);
         Ok(Self { library, host, folder: folder.into(), me, job_ids: Mutex::default() })
     }
 
