@@ -5,8 +5,6 @@ use std::time::Instant;
 use tagweave::{Rank, Result, Session, op};
 
 const CREATIONS: u32 = 20;
-/// Up to this size, memory is measured with every pair in contact.
-const MOST_PAIRED: usize = 64;
 
 fn main() -> Result<()> {
     let began = Instant::now();
@@ -18,20 +16,20 @@ fn main() -> Result<()> {
     let again = Instant::now();
     (0..CREATIONS).try_for_each(|_| session.world().map(drop))?;
     let later = again.elapsed() / CREATIONS;
-    if world.size() <= MOST_PAIRED {
-        world.all_to_all(&vec![0u64; world.size()])?;
-    }
+    let meeting = Instant::now();
+    world.all_to_all(&vec![0u64; world.size()])?;
 
     let mut figures = [
         opened.as_secs_f64() * 1e3,
         first.as_secs_f64() * 1e3,
         later.as_secs_f64() * 1e6,
+        meeting.elapsed().as_secs_f64() * 1e3,
         memory(),
     ];
     world.all_reduce(&mut figures, op::max)?;
-    if let (Rank(0), [open, first, later, memory]) = (world.rank(), figures) {
+    if let (Rank(0), [open, first, later, meeting, memory]) = (world.rank(), figures) {
         println!(
-            "{:4} ranks: open {open:7.1} ms, first creation {first:7.1} ms, later ones {later:8.1} us, {memory:5.1} MiB",
+            "{:4} ranks: open {open:7.1} ms, first creation {first:7.1} ms, later ones {later:8.1} us, first all-to-all {meeting:7.1} ms, {memory:5.1} MiB",
             world.size()
         );
     }

@@ -146,6 +146,7 @@ impl Core {
         let Some(comm) = self.comms.by_cid.get_mut(cid.0 as usize).and_then(Option::take) else {
             return;
         };
+        self.peers.retry_all(&comm.peers);
         self.comms.closed.remove(&cid);
         self.comms.spoilt.remove(&cid);
         if let Some(id) = comm.id {
@@ -197,6 +198,7 @@ impl Core {
         match answer {
             Ok(remote) if remote.0 <= self.layout.max_cid().0 => {
                 table.resolve(rank, remote);
+                self.peers.retry(peer);
                 self.comm_log.say(format_args!(
                     "CID {cid}: rank {rank} has CID {remote}, from PMIx group info"
                 ));
@@ -220,6 +222,7 @@ impl Core {
             .and_then(|first| comm.everyone.rank_of(first))
             .unwrap_or_default();
         comm.table = Run::cid_table(&runs, start.index(), comm.peers.len());
+        self.peers.retry_all(&comm.peers);
         self.comm_log.say(format_args!("CID {cid}: gathered {:?}", comm.table));
     }
 }

@@ -316,7 +316,7 @@ impl Core {
     pub(crate) fn is_flushed(&mut self) -> bool {
         let mut owed = self.provider.flush();
         owed.retain(|peer| !self.losses.is_lost(*peer));
-        let flushed = owed.is_empty() && !self.peers.has_backlog() && self.control.is_flushed();
+        let flushed = owed.is_empty() && !self.peers.has_queued() && self.control.is_flushed();
         self.keep_an_eye_on(owed);
         flushed
     }

@@ -6,13 +6,17 @@ use tagweave_common::{LocalCid, Loss, Peer, PeerId, PeerMap, Rank};
 
 use super::Core;
 use super::send::Queued;
+use crate::Members;
 use crate::card::Card;
 use crate::watch::Trace;
 
 pub(super) struct Peers {
     contacts: PeerMap<Contact>,
-    /// The peers whose `in_backlog` is set.
+    /// The peers whose queues are worth another try. One that lacks a card or a CID is not among
+    /// them until that comes: a first all-to-all has thousands, and polls often.
     backlog: Vec<PeerId>,
+    /// How many sends are in all queues together.
+    queued: usize,
     /// Whether the provider has turned a queued send away since the last round of retries.
     refused: bool,
     own_kind: String,
@@ -35,7 +39,13 @@ struct Contact {
 
 impl Peers {
     pub(super) fn new(own_kind: String) -> Self {
-        Self { contacts: PeerMap::default(), backlog: Vec::new(), refused: false, own_kind }
+        Self {
+            contacts: PeerMap::default(),
+            backlog: Vec::new(),
+            queued: 0,
+            refused: false,
+            own_kind,
+        }
     }
 
     #[inline]
@@ -52,8 +62,30 @@ impl Peers {
         self.refused
     }
 
-    pub(super) fn note_refusal(&mut self) {
+    pub(super) fn has_queued(&self) -> bool {
+        self.queued > 0
+    }
+
+    pub(super) fn note_refusal(&mut self, peer: PeerId) {
         self.refused = true;
+        self.retry(peer);
+    }
+
+    /// Has the next round offer the peer's queue again.
+    pub(super) fn retry(&mut self, peer: PeerId) {
+        if let Some(contact) = self.contacts.get_mut(peer)
+            && !contact.queue.is_empty()
+            && !std::mem::replace(&mut contact.in_backlog, true)
+        {
+            self.backlog.push(peer);
+        }
+    }
+
+    /// The same for the members of a communicator whose CIDs have come, or never will.
+    pub(super) fn retry_all(&mut self, members: &Members) {
+        if self.has_queued() {
+            members.iter().for_each(|peer| self.retry(peer));
+        }
     }
 
     pub(super) fn trace(&self, peer: PeerId) -> Option<&Trace> {
@@ -71,9 +103,7 @@ impl Peers {
         let position = position.unwrap_or(contact.queue.len());
         contact.queue.insert(position, queued);
         contact.ready = false;
-        if !std::mem::replace(&mut contact.in_backlog, true) {
-            self.backlog.push(peer);
-        }
+        self.queued += 1;
         position == 0
     }
 
@@ -87,22 +117,18 @@ impl Peers {
 
     pub(super) fn pop(&mut self, peer: PeerId) {
         if let Some(contact) = self.contacts.get_mut(peer) {
-            contact.queue.pop_front();
+            self.queued -= usize::from(contact.queue.pop_front().is_some());
             contact.ready = contact.queue.is_empty();
         }
     }
 
-    /// Starts a round of retries. Each peer is then given to [`keep_in_backlog`](Self::keep_in_backlog).
+    /// Starts a round of retries.
     pub(super) fn take_backlog(&mut self) -> Vec<PeerId> {
         self.refused = false;
-        std::mem::take(&mut self.backlog)
-    }
-
-    pub(super) fn keep_in_backlog(&mut self, peer: PeerId) {
-        if let Some(contact) = self.contacts.get_mut(peer) {
-            contact.in_backlog = !contact.queue.is_empty();
-            self.backlog.extend(contact.in_backlog.then_some(peer));
+        for &peer in &self.backlog {
+            self.contacts.get_mut(peer).into_iter().for_each(|contact| contact.in_backlog = false);
         }
+        std::mem::take(&mut self.backlog)
     }
 }
 
@@ -200,6 +226,7 @@ impl Core {
         for (cid, rank) in contact.introductions.drain(..) {
             self.provider.introduce(cid, rank, Some(peer));
         }
+        self.peers.retry(peer);
     }
 
     /// Keeps nothing of a lost peer but its card, and returns the sends that waited for it.
@@ -207,6 +234,7 @@ impl Core {
         let Some(contact) = self.peers.contacts.get_mut(peer) else { return VecDeque::new() };
         let Contact { card, queue, introductions, .. } = std::mem::take(contact);
         contact.card = card;
+        self.peers.queued -= queue.len();
         for (cid, rank) in introductions {
             self.provider.introduce(cid, rank, None);
         }

@@ -29,6 +29,7 @@ impl Core {
     pub fn close_comm(&mut self, cid: LocalCid) {
         let Some(comm) = self.comms.get_mut(cid) else { return };
         comm.revoked = true;
+        self.peers.retry_all(&comm.peers);
         comm.id.inspect(|id| self.exchanges.cancel_abandoned(*id));
         self.comms.closed.insert(cid);
         for id in self.pending_where(|operation| operation.cid == cid) {

@@ -162,7 +162,6 @@ impl Core {
         let mut moved = false;
         for peer in self.peers.take_backlog() {
             moved |= self.drain_queue(peer);
-            self.peers.keep_in_backlog(peer);
         }
         moved
     }
@@ -185,7 +184,7 @@ impl Core {
             }
             let outcome = match answer.unwrap_or_else(|| self.provider.send(&send)) {
                 Ok(Sent::TryAgain) => {
-                    self.peers.note_refusal();
+                    self.peers.note_refusal(peer);
                     break;
                 }
                 Ok(Sent::Posted) => None,
