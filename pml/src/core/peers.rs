@@ -241,3 +241,71 @@ impl Core {
         queue
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use tagweave_common::{Capabilities, Context, Error, Parameters, SendBuffer, SendMode, Tag};
+
+    use super::*;
+    use crate::select::Selection;
+    use crate::{CommSpec, Inbox, Outgoing, Pml, Registry, RemoteCids, Runtime, Started};
+
+    const OTHER: PeerId = PeerId { job: 7, index: 0 };
+
+    /// A launcher as it is for the processes of another job.
+    struct Silent;
+
+    impl Runtime for Silent {
+        fn request_card(&mut self, _: PeerId, _: &Inbox) {}
+        fn request_cid(&mut self, _: u64, _: PeerId, _: &Inbox) {}
+    }
+
+    /// A process that has met [`OTHER`].
+    fn acquainted() -> Pml {
+        let (registry, parameters) = (Registry::default(), Parameters::default());
+        let context = Context::alone(&parameters);
+        let selection = Selection::new(&registry, &context, Capabilities::empty()).unwrap();
+        let opened = selection.choose().unwrap();
+        let card = opened.card();
+        let pml = Pml::new(opened, Box::new(Silent), Inbox::new().unwrap(), &context);
+        pml.lock().meet(OTHER, card, true);
+        pml
+    }
+
+    fn soon() -> Option<Instant> {
+        Some(Instant::now() + Duration::from_secs(30))
+    }
+
+    #[test]
+    fn a_lost_peer_can_be_watched_until_it_is_drained_and_holds_nothing() {
+        let pml = acquainted();
+        pml.lock().lose(OTHER, Loss::Failed("is said to have died".into()));
+        assert!(pml.lock().peers.trace(OTHER).is_some());
+        let is_forgotten = |core: &mut Core| core.peers.contacts.is_empty().then_some(());
+        assert!(pml.wait_until(soon(), is_forgotten).is_some());
+    }
+
+    #[test]
+    fn a_send_without_a_cid_is_not_retried_and_ends_with_its_communicator() {
+        let (pml, cid) = (acquainted(), LocalCid(0));
+        let mut core = pml.lock();
+        let (peers, cids) = (Members::range(OTHER, 1), RemoteCids::Lookup { group: 1 });
+        let (id, rank, everyone) = (Some(1), Rank(0), peers.clone());
+        core.add_comm(CommSpec { cid, id, rank, peers, everyone, cids, guarded: true }).unwrap();
+        let (buffer, mode) = (SendBuffer::EMPTY, SendMode::Standard);
+        let started =
+            core.send(Outgoing { cid, to: rank, tag: Tag(0), buffer, mode, awaited: true });
+        let Ok(Started::Pending(send)) = started else { panic!("{started:?}") };
+        core.progress();
+        assert!(!core.peers.has_backlog() && !core.is_flushed());
+        core.close_comm(cid);
+        drop(core);
+        assert_eq!(
+            pml.wait_until(soon(), |core| core.take(send)),
+            Some(Err(Error::Revoked.into()))
+        );
+        assert!(pml.lock().is_flushed());
+    }
+}
