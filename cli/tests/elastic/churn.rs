@@ -42,17 +42,18 @@ fn resources_stay_flat(provider: &str, seed: u64, changes: usize) {
     let mut churn = Churn::start(provider, seed, Some(USUAL as u32 - 1));
     churn.run(WARM_UP);
     let before = churn.usage();
+    churn.stillborn = 0;
     churn.run(changes - WARM_UP);
     let after = churn.usage();
     println!("\n{provider}, change {WARM_UP}: {before:?}\n{provider}, change {changes}: {after:?}");
-    let allowance = 256 + 5 * changes + 64 * churn.stillborn;
+    let stillborn = churn.stillborn;
     churn.job.finish(0);
     assert_eq!((after.files, after.launcher_files), (before.files, before.launcher_files));
     assert_eq!(after.shared_maps, before.shared_maps);
-    // A member remembers who has ended, and the PMIx library each client that it has had.
-    // The pool of spare buffers in `ofi` is bounded, but fills slowly.
-    assert!(after.heap_kib <= before.heap_kib + if provider == "ofi" { 1024 } else { 256 });
-    assert!(after.launcher_kib <= before.launcher_kib + allowance);
+    // Buffers come and go, most of all on `ofi`. `docs/elastic.md` has what stays of each process.
+    let (ended, ripple) = (changes - WARM_UP, if provider == "ofi" { 96 } else { 24 });
+    assert!(after.heap_kib <= before.heap_kib + ripple + ended / 5);
+    assert!(after.launcher_kib <= before.launcher_kib + 384 + 4 * ended + 64 * stillborn);
 }
 
 #[derive(Debug)]

@@ -115,6 +115,8 @@ impl OfiProvider {
         self.poll_until_idle();
         self.release(peer, closed);
         self.reach.forget(peer);
+        // They are as many and as large as any burst so far has needed, which may have been its.
+        self.spares.release();
         self.events.notices.push(Notice::Drained(peer));
     }
 

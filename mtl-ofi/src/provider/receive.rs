@@ -226,6 +226,11 @@ impl Spares {
         buffer
     }
 
+    /// Gives back the buffers that are not in use.
+    pub fn release(&mut self) {
+        self.buffers = Vec::new();
+    }
+
     fn recycle(&mut self, mut buffer: Vec<u8>) {
         self.in_use -= buffer.len();
         if !buffer.is_empty() && self.buffers.len() < MOST_SPARES {
