@@ -253,7 +253,7 @@ impl Supervisor {
 
     /// Frees what PMIx holds for the job of a process that has ended, if it was the last.
     pub(super) fn release(&mut self, hand: &Hand) {
-        // PMIx 4.2 frees its record of a client that dies during the greeting, and would do so again.
+        // PMIx may have freed its record of a client that died in the greeting, and would do so again.
         if !hand.connected {
             self.crew.of_job(&hand.job).for_each(|other| other.keeps_job = true);
         } else if !hand.keeps_job {
