@@ -19,9 +19,13 @@ use tagweave::Registry;
 
 pub use settings::Settings;
 
+const FIRST_STEPS: &str = "\
+`tagweave run -n 4 ./program` launches four ranks, and `tagweave info` shows what this machine has.
+`make install` and the binary archive put the manual in PREFIX/share/doc/tagweave.";
+
 /// Tagged messages between the processes of a parallel job
 #[derive(Parser)]
-#[command(name = "tagweave", version)]
+#[command(name = "tagweave", version, after_help = FIRST_STEPS)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,

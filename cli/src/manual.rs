@@ -54,6 +54,7 @@ fn public_command() -> Command {
     let whole = Arguments::command();
     Command::new("tagweave")
         .about(whole.get_about().cloned().unwrap_or_default())
+        .after_help(whole.get_after_help().cloned().unwrap_or_default())
         .version(env!("CARGO_PKG_VERSION"))
         .subcommand_required(true)
         .disable_help_subcommand(true)

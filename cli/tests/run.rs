@@ -109,6 +109,8 @@ fn bad_input_is_refused_by_name() {
         ("-n 1 --mca odls_base_sigkill_timeout soon true", 1, "cannot be `soon`"),
         ("-n 1 --mca pmix_library /nowhere/libpmix.so true", 1, "apt install libpmix2"),
         ("-n 1 --mca pml uxc true", 1, "unknown provider `uxc`"),
+        ("-n 1 --mca pml=tcp true", 2, "write `--mca pml tcp`"),
+        ("-n 1 stdout", 127, "the one in this folder is ./stdout"),
         ("-n 1 --tune missing.conf true", 1, "missing.conf"),
         ("-n 1 sleep 600 : -n 1 no-such-program", 127, "rank 1 could not start `no-such-program`"),
         ("-n 1 ./stdout", 126, "Permission denied"),

@@ -96,6 +96,9 @@ impl Layer {
     fn open(job: &Job, log: Log) -> Result<Self> {
         let registry = Registry::default();
         let parameters = &settings::read(&registry, job)?;
+        if job.me.index == 0 {
+            settings::unprefixed(&registry).for_each(|why| log.say(format_args!("warning: {why}")));
+        }
         let context = Context {
             me: job.me,
             job_size: job.size,

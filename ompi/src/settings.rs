@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString};
 use tagweave_common::parameters::{KEEP_GOING, Origin, Spec};
 use tagweave_common::{Parameters, Result};
 use tagweave_pml::Registry;
-use tagweave_pml::parameters::{CID_EXCHANGE, MAX_CID, MTL, TIMING, VERBOSE};
+use tagweave_pml::parameters::{CID_EXCHANGE, MAX_CID, MTL, PML, TIMING, VERBOSE};
 
 use crate::bridge::{Job, bridge_declare_parameter, bridge_parameter, free};
 
@@ -60,6 +60,19 @@ pub(crate) fn read(registry: &Registry, job: &Job) -> Result<Parameters> {
         }
     }
     Ok(parameters)
+}
+
+/// Advice for each parameter that was given to Open MPI under the name that it has elsewhere.
+pub(crate) fn unprefixed(registry: &Registry) -> impl Iterator<Item = String> {
+    let stock = INHERITED.iter().flatten().map(|(_, stock)| *stock);
+    let stock: Vec<_> = stock.chain([PML.spec.name, VERBOSE.spec.name]).collect();
+    let is_set = |name: &str| std::env::var_os(format!("OMPI_MCA_{name}")).is_some();
+    settable(registry)
+        .map(|spec| (spec.name, format!("{PREFIX}{}", spec.name)))
+        .filter(move |(name, own)| !stock.contains(name) && is_set(name) && !is_set(own))
+        .map(|(name, own)| {
+            format!("`{name}` has no effect on tagweave under Open MPI: set `{own}`")
+        })
 }
 
 /// All parameters but those that steer what Open MPI does for itself.

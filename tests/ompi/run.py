@@ -116,6 +116,7 @@ class Suite:
     def a_wrong_parameter_is_explained(self) -> None:
         self.brief({"pml_tagweave_pml_base_spin": "soon"}).says("cannot be `soon`")
         self.brief({"pml_tagweave_pml_base_spni": "1"}).says("the nearest is `pml_base_spin`")
+        self.brief({"pml_base_spin": "1"}).succeeded().says("set `pml_tagweave_pml_base_spin`")
 
     def ranks_with_different_providers_are_refused(self) -> None:
         other: Sequence[str | Path] = ["env", "OMPI_MCA_pml_tagweave_pml=tcp", self.program, "idle"]

@@ -112,9 +112,10 @@ pub(super) fn failure(rank: u32, program: &OsStr, cause: &io::Error) -> Failure 
             (127, "the interpreter that it names was not found".into())
         }
         io::ErrorKind::NotFound if file.contains('/') => (127, "there is no such file".into()),
-        io::ErrorKind::NotFound => {
-            (127, format!("it is not on the PATH (one in this folder is ./{file})"))
+        io::ErrorKind::NotFound if std::fs::exists(program).unwrap_or(false) => {
+            (127, format!("it is not on the PATH (the one in this folder is ./{file})"))
         }
+        io::ErrorKind::NotFound => (127, "it is not on the PATH".into()),
         _ => (126, cause.to_string()),
     };
     Failure { rank, how: format!("could not start `{file}`: {why}"), status, killed: false }

@@ -293,7 +293,11 @@ impl Supervisor {
             // A program that was attached ends only itself.
             Report::Aborted { .. } if self.crew.0[&rank].attached => {}
             Report::Aborted { status, message } => {
-                let reason = if message.is_empty() { message } else { format!(": {message}") };
+                // Open MPI says N/A when it has no reason to give.
+                let reason = match message.as_str() {
+                    "" | "N/A" => String::new(),
+                    _ => format!(": {message}"),
+                };
                 let how = format!("aborted the job with status {status}{reason}");
                 // Only eight bits reach the shell, and they must not turn a failure into 0.
                 let status = (status as u8).max((status != 0).into());
