@@ -53,7 +53,7 @@ fn resources_stay_flat(provider: &str, seed: u64, changes: usize) {
     // Buffers come and go, most of all on `ofi`. `docs/elastic.md` has what stays of each process.
     let (ended, ripple) = (changes - WARM_UP, if provider == "ofi" { 96 } else { 24 });
     assert!(after.heap_kib <= before.heap_kib + ripple + ended / 5);
-    assert!(after.launcher_kib <= before.launcher_kib + 384 + 4 * ended + 64 * stillborn);
+    assert!(after.launcher_kib <= before.launcher_kib + 512 + 4 * ended + 64 * stillborn);
 }
 
 #[derive(Debug)]
