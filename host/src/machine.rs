@@ -68,6 +68,11 @@ pub fn cores() -> Option<usize> {
     }
 }
 
+/// Whether so many ranks on this node are more than it has cores.
+pub fn is_oversubscribed(ranks: u32) -> bool {
+    cores().is_some_and(|cores| ranks as usize > cores)
+}
+
 /// Bytes that nobody can guess.
 pub fn random() -> Result<[u8; 16]> {
     let mut bytes = [0; 16];

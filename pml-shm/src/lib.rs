@@ -94,9 +94,7 @@ impl Link for Shm {
 
     fn open(context: &Context<'_>) -> Result<Self> {
         let wanted = match context.parameters.get(&RING_SIZE) {
-            // Half of a core's cache, so that the ring and the user's buffer fit in it together.
-            0 => (tagweave_host::core_cache_size().unwrap_or(1 << 20) / 2)
-                .min(RINGS_PER_RANK / context.local_size.max(1) as usize),
+            0 => usual_ring_size(context.local_size),
             size => size,
         };
         Ok(Self {
@@ -290,6 +288,14 @@ impl Shm {
             }
         }
     }
+}
+
+/// Half of a core's cache, so that the ring and the user's buffer fit in it together. Ranks that
+/// share a core share that cache too.
+fn usual_ring_size(ranks: u32) -> usize {
+    let share = if tagweave_host::is_oversubscribed(ranks) { 4 } else { 2 };
+    let cache = tagweave_host::core_cache_size().unwrap_or(1 << 20);
+    (cache / share).min(RINGS_PER_RANK / ranks.max(1) as usize)
 }
 
 impl Neighbour {

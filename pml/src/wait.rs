@@ -52,8 +52,7 @@ pub(crate) struct Pace {
 
 impl Pace {
     pub(crate) fn new(context: &Context<'_>) -> Self {
-        let oversubscribed =
-            tagweave_host::cores().is_some_and(|cores| context.local_size as usize > cores);
+        let oversubscribed = tagweave_host::is_oversubscribed(context.local_size);
         Self {
             spin: context.parameters.get(&SPIN),
             oversubscribed,

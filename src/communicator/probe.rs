@@ -89,7 +89,7 @@ impl Communicator {
     /// Waits until `look` finds something. `None` is what an absent source sends.
     fn find<T>(&self, from: Select<Rank>, tag: Select<Tag>, look: Look<T>) -> Result<Option<T>> {
         let Some(incoming) = self.incoming(from, self.user_tags(tag)?) else { return Ok(None) };
-        self.reported(self.pml().wait(|core| look(core, incoming).transpose())).map(Some)
+        self.unboxed(self.pml().wait(|core| look(core, incoming).transpose())).map(Some)
     }
 
     fn try_find<T>(
@@ -101,11 +101,11 @@ impl Communicator {
         let Some(incoming) = self.incoming(from, self.user_tags(tag)?) else {
             return Ok(Some(None));
         };
-        Ok(self.reported(self.poll(|core| look(core, incoming).transpose()).transpose())?.map(Some))
+        Ok(self.unboxed(self.poll(|core| look(core, incoming).transpose()).transpose())?.map(Some))
     }
 }
 
-type Look<T> = fn(&mut Core, Incoming) -> Result<Option<T>>;
+type Look<T> = fn(&mut Core, Incoming) -> Result<Option<T>, Box<Error>>;
 
 impl Message<'_> {
     /// Its source, tag and length.

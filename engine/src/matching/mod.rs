@@ -187,6 +187,7 @@ impl<T: Copy> Unexpected<T> {
     }
 
     /// The oldest message that `pattern` accepts.
+    #[inline]
     pub fn peek(&mut self, pattern: &Pattern) -> Option<&(Envelope, T)> {
         let position = self.find(pattern)?;
         Some(&self.list[position])

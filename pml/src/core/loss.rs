@@ -202,6 +202,7 @@ impl Core {
     }
 
     /// As [`obstacle`](Self::obstacle), for a probe that found nothing and may be repeated.
+    #[inline(always)]
     pub(super) fn probe_obstacle(
         &mut self,
         incoming: Incoming,

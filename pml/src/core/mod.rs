@@ -169,11 +169,14 @@ impl Core {
     #[inline(always)]
     pub fn progress_with(&mut self, courier: impl Courier) -> bool {
         // The clock serves a program that polls now and then, and would never reach the count.
-        self.spin_up_to(1, courier)
-            || (coarse_now() != self.last_thorough && {
-                self.polls = THOROUGH_AT;
-                self.spin_up_to(0, |_, _| false)
-            })
+        self.spin_up_to(1, courier) || (coarse_now() != self.last_thorough && self.catch_up())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn catch_up(&mut self) -> bool {
+        self.polls = THOROUGH_AT;
+        self.spin_up_to(0, |_, _| false)
     }
 
     /// Polls until something moves, at most `polls` times, for a caller that keeps calling until

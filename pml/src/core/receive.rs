@@ -69,22 +69,26 @@ impl Core {
     }
 
     /// The message that a receive would get now, if there is one.
-    pub fn probe(&mut self, incoming: Incoming) -> Result<Option<Status>> {
-        let (pattern, peer) = self.pattern(incoming).map_err(|error| *error)?;
-        let found = self.provider.probe(&pattern, peer);
-        let status = self.judge_probe(found, incoming, peer)?;
-        Ok(status.map(|status| Status { tag: incoming.tag.unwrap_or(status.tag), ..status }))
+    #[inline(always)]
+    pub fn probe(&mut self, incoming: Incoming) -> Result<Option<Status>, Box<Error>> {
+        let (pattern, peer) = self.pattern(incoming)?;
+        match &self.provider.probe(&pattern, peer) {
+            Ok(Some(status)) => Ok(Some(incoming.unfold(status.by_fields()))),
+            answer => self.judge_miss(answer.as_ref().err(), incoming, peer).map(|()| None),
+        }
     }
 
     /// As [`probe`](Self::probe), but no other receive can get the message.
-    pub fn claim(&mut self, incoming: Incoming) -> Result<Option<Claimed>> {
-        let (pattern, peer) = self.pattern(incoming).map_err(|error| *error)?;
-        let found = self.provider.claim(&pattern, peer);
-        Ok(self.judge_probe(found, incoming, peer)?.map(|Found { status, handle }| Claimed {
-            status: Status { tag: incoming.tag.unwrap_or(status.tag), ..status },
-            cid: incoming.cid,
-            handle,
-        }))
+    #[inline(always)]
+    pub fn claim(&mut self, incoming: Incoming) -> Result<Option<Claimed>, Box<Error>> {
+        let (pattern, peer) = self.pattern(incoming)?;
+        match &self.provider.claim(&pattern, peer) {
+            Ok(Some(Found { status, handle })) => {
+                let status = incoming.unfold(status.by_fields());
+                Ok(Some(Claimed { status, cid: incoming.cid, handle: *handle }))
+            }
+            answer => self.judge_miss(answer.as_ref().err(), incoming, peer).map(|()| None),
+        }
     }
 
     /// Starts to receive a claimed message.
@@ -197,25 +201,32 @@ impl Core {
     }
 
     /// A probe that finds nothing fails if nothing can come.
-    fn judge_probe<T>(
+    #[inline(always)]
+    fn judge_miss(
         &mut self,
-        found: Result<Option<T>, Fault>,
+        fault: Option<&Fault>,
         incoming: Incoming,
         peer: Option<PeerId>,
-    ) -> Result<Option<T>> {
-        let fault = match found {
-            Ok(Some(found)) => return Ok(Some(found)),
-            Ok(None) => match self.probe_obstacle(incoming, peer) {
+    ) -> Result<(), Box<Error>> {
+        let fault = match fault {
+            Some(fault) => *fault,
+            None => match self.probe_obstacle(incoming, peer) {
                 Some(lost) => Fault::PeerLost(lost),
-                None => return Ok(None),
+                None => return Ok(()),
             },
-            Err(fault) => fault,
         };
-        Err(self.explain(incoming.cid, incoming.is_collective(), fault))
+        let (cid, collective) = (incoming.cid, incoming.is_collective());
+        Err(refusal(move || self.explain(cid, collective, fault)))
     }
 }
 
 impl Incoming {
+    /// A status with the tag as it was asked for.
+    #[inline(always)]
+    fn unfold(&self, status: Status) -> Status {
+        Status { tag: self.tag.unwrap_or(status.tag), ..status }
+    }
+
     pub(super) fn is_collective(&self) -> bool {
         self.tag.is_some_and(|tag| tag.0 < 0)
     }
