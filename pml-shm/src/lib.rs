@@ -23,7 +23,7 @@ use tagweave_host::Machine;
 use crate::door::{Caller, Door, Name};
 use crate::mapping::Mapping;
 use crate::reader::Reader;
-use crate::ring::{Consumer, Producer, Shuttles};
+use crate::ring::{Consumer, Producer, Shuttles, Slack};
 
 static EAGER_LIMIT: Parameter<usize> = Parameter::size(
     "pml_shm_eager_limit",
@@ -55,6 +55,7 @@ pub struct Shm {
     /// The rings that others write to, the `lively` ones first.
     incoming: Vec<Incoming>,
     lively: usize,
+    slack: Slack,
     /// The peers whose last write found no room, and those that a ring could not be made for.
     blocked: Vec<PeerId>,
     broken: Vec<(PeerId, Loss)>,
@@ -103,6 +104,7 @@ impl Link for Shm {
             neighbours: PeerMap::default(),
             incoming: Vec::new(),
             lively: 0,
+            slack: Slack::default(),
             blocked: Vec::new(),
             broken: Vec::new(),
             armed: false,
@@ -137,6 +139,7 @@ impl Link for Shm {
 
     #[inline(always)]
     fn write(&mut self, peer: PeerId, frame: &mut Frame) -> Written {
+        self.slack.reset();
         let Some(neighbour) = self.neighbours.get_mut(peer) else { return Written::NotMine };
         let Some(ring) = &mut neighbour.ring else { return self.write_first(peer, frame) };
         let whole = ring.write(frame, || self.door.ring_bell(neighbour.door));
@@ -149,6 +152,7 @@ impl Link for Shm {
 
     #[inline(always)]
     fn write_short(&mut self, peer: PeerId, header: Header, body: &[u8]) -> bool {
+        self.slack.reset();
         match self.neighbours.get_mut(peer) {
             Some(Neighbour { ring: Some(ring), door, .. }) => {
                 ring.write_short(header, body, || self.door.ring_bell(*door))
@@ -162,9 +166,10 @@ impl Link for Shm {
         if effort == Effort::Thorough {
             return self.poll_thoroughly(sink);
         }
+        self.slack.take();
         let mut moved = false;
         for incoming in self.incoming.iter_mut().take(self.lively) {
-            moved |= incoming.read(&self.door, sink);
+            moved |= incoming.read(&self.door, &mut self.slack, sink);
         }
         moved
     }
@@ -202,7 +207,9 @@ impl Link for Shm {
             self.lively -= usize::from(position < self.lively);
             let mut incoming = self.incoming.remove(position);
             // A peer that is alive after all could keep this up for ever.
-            (0..mapping::SLOTS).take_while(|_| incoming.read(&self.door, sink)).for_each(drop);
+            (0..mapping::SLOTS)
+                .take_while(|_| incoming.read(&self.door, &mut self.slack, sink))
+                .for_each(drop);
         }
         if let Some(ring) = self.neighbours.remove(peer).and_then(|neighbour| neighbour.ring) {
             ring.forsake();
@@ -249,7 +256,7 @@ impl Shm {
         let mut moved = false;
         for incoming in &mut self.incoming {
             incoming.quiet_for = incoming.quiet_for.saturating_add(1);
-            moved |= incoming.read(&self.door, sink);
+            moved |= incoming.read(&self.door, &mut self.slack, sink);
         }
         if self.armed && self.incoming.iter().any(|incoming| incoming.quiet_for <= 1) {
             self.armed = false;
@@ -306,18 +313,19 @@ impl Neighbour {
 
 impl Incoming {
     #[inline(always)]
-    fn read(&mut self, door: &Door, sink: &mut impl Sink) -> bool {
+    fn read(&mut self, door: &Door, slack: &mut Slack, sink: &mut impl Sink) -> bool {
         let any = self.ring.has_frames();
         if any {
-            self.read_frames(door, sink);
+            self.read_frames(door, slack, sink);
         }
         any
     }
 
     /// Apart, so that a poll that finds nothing saves no registers.
     #[inline(never)]
-    fn read_frames(&mut self, door: &Door, sink: &mut impl Sink) {
+    fn read_frames(&mut self, door: &Door, slack: &mut Slack, sink: &mut impl Sink) {
         self.quiet_for = 0;
-        self.ring.read(self.peer, sink, || door.ring_bell(self.door));
+        let has_caught_up = self.ring.read(self.peer, sink, || door.ring_bell(self.door));
+        slack.note_read(self.peer, has_caught_up);
     }
 }

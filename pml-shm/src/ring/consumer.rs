@@ -8,7 +8,7 @@ use tagweave_common::{Arm, Loss, PeerId, prefetch_to_read};
 use tagweave_engine::{Flow, Sink};
 
 use super::shuttles::Place;
-use super::{LINE, Memory, Shuttles, Word, answer, ask};
+use super::{LINE, Memory, Shuttles, Word, answer, ask, slack};
 use crate::copy::{self, Meter};
 
 pub(crate) struct Consumer<M> {
@@ -42,14 +42,25 @@ impl<M: Memory> Consumer<M> {
 
     #[inline(always)]
     pub(crate) fn has_frames(&self) -> bool {
+        self.is_written(self.slots)
+    }
+
+    #[inline(always)]
+    fn is_written(&self, slot: u32) -> bool {
         // Pairs with the release in `Producer::publish`.
-        self.memory.stamp(self.slots).load(Acquire) == self.slots.wrapping_add(1)
+        self.memory.stamp(slot).load(Acquire) == slot.wrapping_add(1)
     }
 
     /// Delivers the slot that [`has_frames`](Self::has_frames) saw, and those behind it, up to a
-    /// ring's worth. It calls `wake` if the writer sleeps for want of room.
+    /// ring's worth. It calls `wake` if the writer sleeps for want of room. Returns whether it has
+    /// caught up with the writer between two frames, although the sink wants more.
     #[inline(always)]
-    pub(crate) fn read(&mut self, peer: PeerId, sink: &mut impl Sink, mut wake: impl FnMut()) {
+    pub(crate) fn read(
+        &mut self,
+        peer: PeerId,
+        sink: &mut impl Sink,
+        mut wake: impl FnMut(),
+    ) -> bool {
         let (first_slot, first_data) = (self.slots, self.data);
         loop {
             let flow = self.read_slot(peer, sink);
@@ -61,11 +72,16 @@ impl<M: Memory> Consumer<M> {
                 if self.slots.wrapping_sub(first_slot) >= M::SLOTS
                     || self.data.wrapping_sub(first_data) >= self.memory.data_len() / 2
                 {
-                    return;
+                    return false;
                 }
             }
             if flow == Flow::Enough || !self.has_frames() {
-                return;
+                return flow == Flow::More && self.body_left == 0;
+            }
+            if self.slots.wrapping_sub(first_slot).is_multiple_of(slack::RUN)
+                && !self.is_written(self.slots.wrapping_add(slack::LEAD))
+            {
+                slack::wait_for(slack::LEAD);
             }
         }
     }

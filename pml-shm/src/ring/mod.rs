@@ -13,6 +13,7 @@ mod consumer;
 mod model;
 mod producer;
 mod shuttles;
+mod slack;
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -22,6 +23,7 @@ use tagweave_engine::Header;
 pub(crate) use self::consumer::Consumer;
 pub(crate) use self::producer::Producer;
 pub(crate) use self::shuttles::{Shuttles, shuttles_len};
+pub(crate) use self::slack::Slack;
 
 /// The longest body that fits a slot.
 const INLINE: usize = 32;
