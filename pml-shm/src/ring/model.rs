@@ -206,7 +206,7 @@ fn a_shuttle_is_written_only_after_its_last_stretch_has_been_read() {
                     }
                     while sink.bodies.len() <= turn {
                         match consumer.has_frames() {
-                            true => consumer.read(PeerId::default(), &mut sink, || ()),
+                            true => _ = consumer.read(PeerId::default(), &mut sink, || ()),
                             false => loom::thread::yield_now(),
                         }
                     }
