@@ -64,7 +64,7 @@ impl Header {
     /// may take less of it than there is room for.
     #[inline]
     pub fn was_asked_for(&self) -> bool {
-        self.word as u8 == Kind::Data as u8
+        self.kind() == Some(Kind::Data)
     }
 
     #[inline]

@@ -384,13 +384,19 @@ fn a_payload_is_fetched_no_further_than_its_receive_has_room() {
     world.check(None);
 }
 
-#[test]
-fn a_long_message_arrives_while_its_sender_is_away() {
+/// A long message whose receiver has polled for a while, and whose sender has not.
+fn with_an_overdue_send() -> World {
     let mut world = World::new(1 << 20);
     world.send(Envelope { cid: RemoteCid(FIRST_CID), source: Rank(1), tag: Tag(0) }, 900, false);
     world.arrive(1, 0, usize::MAX);
     world.sweep();
     (0..5).for_each(|_| _ = world.progress(0));
+    world
+}
+
+#[test]
+fn a_long_message_arrives_while_its_sender_is_away() {
+    let mut world = with_an_overdue_send();
     assert!(world.receives[0].outcome.is_some() && world.sends[0].outcome.is_none());
     world.settle(&[1]);
     world.check(None);
@@ -414,11 +420,7 @@ fn a_patient_receive_takes_the_next_message_only_if_it_matches() {
 
 #[test]
 fn a_send_that_was_fetched_ends_although_its_receiver_reads_no_more() {
-    let mut world = World::new(1 << 20);
-    world.send(Envelope { cid: RemoteCid(FIRST_CID), source: Rank(1), tag: Tag(0) }, 900, false);
-    world.arrive(1, 0, usize::MAX);
-    world.sweep();
-    (0..5).for_each(|_| _ = world.progress(0));
+    let mut world = with_an_overdue_send();
     // The sender hears of the fetch only after it has begun to send the payload.
     world.arrive(0, 1, tagweave_engine::Header::LEN);
     assert!(world.receives[0].outcome.is_some() && world.sends[0].outcome.is_none());

@@ -176,8 +176,8 @@ impl Core {
     ) -> Attempt {
         let Incoming { cid, tag, .. } = incoming;
         match *answer {
-            Ok(Received::Done(Status { source, tag: sent, len })) if len <= capacity => {
-                Ok(Started::Done(self.accept(Status { source, tag: tag.unwrap_or(sent), len })))
+            Ok(Received::Done(Status { source, tag, len })) if len <= capacity => {
+                Ok(Started::Done(self.accept(incoming.unfold(Status { source, tag, len }))))
             }
             Ok(Received::Posted(handle)) => {
                 let kind = Kind::Receive { capacity, handle: Some(handle) };
